@@ -3,6 +3,7 @@
 import io
 import os
 import pickle
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,12 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from moe_torch.distributed import storage
+from moe_torch.distributed import buffers, storage
 from moe_torch.distributed.agreement import check_same, together
 from moe_torch.distributed.data_parallel import REDUCER
 from moe_torch.distributed.dispatcher import ParallelDispatcher
 from moe_torch.distributed.replicas import group_of, reshard
+from moe_torch.distributed.settings import differences, settings_of
 from moe_torch.distributed.sharding import sharded_experts
 from moe_torch.distributed.storage import Pieces, pieces_of
 from moe_torch.layers.ledger import Ledger, Window
@@ -41,7 +43,8 @@ def save_checkpoint(
     """Save a training run to the directory ``path``, on one process or on many.
 
     Every rank must call it, and writes only its own shards. A checkpoint that is already there
-    stays loadable until the new one is whole, even if the save is killed.
+    stays loadable until the new one is whole, even if the save is killed. Other files in
+    ``path`` are left alone.
 
     Args:
         path: On a file system that all ranks share.
@@ -68,11 +71,16 @@ def save_checkpoint(
         state["optimizer"] = None if optimizer is None else _describe(optimizer, view, tensors)
         for name, value in state.items():
             _check_loadable(name, value)
+        state["settings"] = settings_of(view.modules)
+        state["numbering"] = {name: ledger.numbering for name, ledger in view.ledgers.items()}
     check_same({"path": str(directory)} | {k: str(v.shape) for k, v in tensors.items()}, group)
     state["counts"] = {
         name: ledger.dispatcher.sum_counts(ledger.counts[_WINDOWS]).cpu()
         for name, ledger in view.ledgers.items()
     }
+    shared = buffers.replicated(view.buffers, group)
+    state["buffers"] = {name: buffer.attributes for name, buffer in shared.items()}
+    tensors |= {f"buffer.{name}": pieces_of(buffer.tensor) for name, buffer in shared.items()}
     storage.write(directory, tensors, state, group)
 
 
@@ -83,7 +91,8 @@ def load_checkpoint(
     """Load what ``save_checkpoint`` wrote, in whatever layout, and return its ``extra``.
 
     Every rank must call it, and reads only its own shards. Like every
-    ``torch.distributed.checkpoint``, it holds a pickle: load only what you trust.
+    ``torch.distributed.checkpoint``, it holds a pickle: load only what you trust. It warns if
+    ``model`` has another top-k, activation or other setting that changes its function.
 
     Args:
         path: The directory.
@@ -92,7 +101,7 @@ def load_checkpoint(
 
     Raises:
         FileNotFoundError: If no save in ``path`` was ever finished.
-        ValueError: If the checkpoint is incomplete, or of another model or optimizer. Every rank
+        ValueError: If the checkpoint is damaged, or of another model or optimizer. Every rank
             raises it, before anything is changed.
     """
     group = group_of(model)
@@ -101,8 +110,13 @@ def load_checkpoint(
         tensors = view.pieces()
         _check_model(path, view, tensors, reader)
         restored = None if optimizer is None else _prepare(optimizer, view, tensors, reader)
+        reader.verify(tensors)
+        values, doubtful = _read_buffers(view, reader)
+        _warn_of_changes(path, view, reader, doubtful)
     with together(group):
         reader.fill(tensors)
+    for name, value in values.items():
+        view.buffers[name].restore(value)
     if objects := {view.keys[name]: value for name, value in reader.state["objects"].items()}:
         view.model.load_state_dict(objects, strict=False)
     if optimizer is not None and restored is not None:
@@ -110,7 +124,8 @@ def load_checkpoint(
         _undo_casts(optimizer, restored["state"], view, reader)
     for name, ledger in view.ledgers.items():
         ledger.reset_parameters()
-        ledger.numbering += 1  # The saved experts may have been renumbered.
+        # Format version 1 does not say whether the saved experts had been renumbered.
+        ledger.numbering = reader.state.get("numbering", {}).get(name, ledger.numbering + 1)
         if name in reader.state["counts"] and _has_first_batch(ledger):
             ledger.counts[_WINDOWS] = reader.state["counts"][name].to(ledger.counts.device)
     return dict(reader.state["extra"])
@@ -131,7 +146,10 @@ class _View:
         self.tensors = {_plain(k): v for k, v in state.items() if isinstance(v, Tensor)}
         self.objects = {_plain(k): v for k, v in state.items() if not isinstance(v, Tensor)}
         self.names = {parameter: _plain(name) for name, parameter in model.named_parameters()}
-        self.ledgers = {_plain(n): m for n, m in model.named_modules() if isinstance(m, Ledger)}
+        # A wrapper has the name of the module inside it, which comes later and takes its place.
+        self.modules = {_plain(name): module for name, module in model.named_modules()}
+        self.ledgers = {name: m for name, m in self.modules.items() if isinstance(m, Ledger)}
+        self.buffers = buffers.find(self.modules, self.tensors.values())
         self.folded: dict[Tensor, int] = {
             getattr(experts, name): dim
             for experts, sharding in sharded_experts(model).values()
@@ -255,6 +273,35 @@ def _check_model(
                 f"{path} is of another model: its {key.removeprefix('model.')} has shape "
                 f"{tuple(size)}, not {tuple(pieces.shape)}"
             )
+
+
+def _read_buffers(view: _View, reader: storage.Reader) -> tuple[dict[str, Tensor], list[str]]:
+    """The values to give to non-persistent buffers, and the names of those that may be wrong."""
+    values = {}
+    for name, buffer in view.buffers.items():
+        saved = reader.tensors.get(f"buffer.{name}")
+        if saved is not None and saved.size == buffer.tensor.shape:
+            values[name] = torch.empty(saved.size, dtype=saved.properties.dtype, device="cpu")
+    if pieces := {f"buffer.{name}": pieces_of(value) for name, value in values.items()}:
+        reader.verify(pieces)
+        reader.fill(pieces)
+    restored, doubtful = buffers.plan(view.buffers, values, reader.state.get("buffers", {}))
+    return {name: values[name] for name in restored}, doubtful
+
+
+def _warn_of_changes(path: Any, view: _View, reader: storage.Reader, doubtful: list[str]) -> None:
+    caller = 4  # Beyond load_checkpoint and its decorator.
+    if changes := differences(reader.state.get("settings", {}), settings_of(view.modules)):
+        warnings.warn(
+            f"the model will not compute what the one in {path} did: it has {'; '.join(changes)}",
+            stacklevel=caller,
+        )
+    if doubtful:
+        warnings.warn(
+            f"the non-persistent buffer {_some(doubtful)} is left as it is, though {path} holds "
+            "another value or none; after to_empty it is uninitialised, unless you set it",
+            stacklevel=caller,
+        )
 
 
 def _some(names: list[str]) -> str:

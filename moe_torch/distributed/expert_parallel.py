@@ -12,12 +12,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from moe_core import checks
 from moe_torch.distributed.agreement import check_same, together
+from moe_torch.distributed.buffers import note_meta_buffers
 from moe_torch.distributed.data_parallel import REDUCER, hide_experts
 from moe_torch.distributed.dispatcher import ParallelDispatcher
 from moe_torch.distributed.layout import Layout, check_mesh, merge, size_of
 from moe_torch.distributed.replicas import broadcast_state
 from moe_torch.distributed.replicated import Lockstep
 from moe_torch.distributed.sharding import ExpertSharding
+from moe_torch.distributed.state_dict import refuse_foreign_shards
 from moe_torch.layers.experts import MLPExperts
 from moe_torch.layers.policy import RoutingPolicy
 from moe_torch.layers.sparse_mlp import SparseMLP
@@ -96,6 +98,10 @@ def parallelize(
         if replicated_dim is not None:
             Lockstep(layer, mesh[replicated_dim])
     hide_experts(model)
+    note_meta_buffers(model)
+    refuse_foreign_shards(
+        [model, *(m for layer in layers.values() for m in (layer, layer.experts))]
+    )
     return model
 
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 from contextlib import nullcontext
 from pathlib import Path
@@ -33,7 +32,7 @@ from tests.distributed.models import (
 )
 from tests.distributed.ranks import Pool, everyones, on_ranks, run
 
-STORED = Path(__file__).parent / "stored" / "version-1"
+STORED = Path(__file__).parent / "stored"
 TP = {"tensor_dim": "tp"}
 SOURCES = {"deepseek": Setup("dp2 ep2", "fsdp"), "capacity": Setup("ep2 tp2", **TP)}
 
@@ -143,7 +142,7 @@ def test_other_optimizers_resume_on_one_process(tmp_path, kind):
 
 
 def save_and_die(path, moment):
-    def die(*_):
+    def die(*_, **__):
         os.kill(os.getpid(), signal.SIGKILL)
 
     layer = Setup("ep2").parallelize(toy([1.0, 2.0]))
@@ -151,7 +150,7 @@ def save_and_die(path, moment):
     layer.experts.down_proj.data.add_(2)
     target = {"writing": (storage._Saver, "lookup_object"), "publishing": (Path, "replace")}
     if dist.get_rank() == (moment == "writing"):
-        setattr(*target.get(moment, (shutil, "rmtree")), die)
+        setattr(*target.get(moment, (Path, "unlink")), die)
     md.save_checkpoint(path, layer, extra={"step": 2})
 
 
@@ -165,7 +164,8 @@ def test_a_killed_save_leaves_a_whole_checkpoint(tmp_path, moment, step):
     assert layer.experts.down_proj.flatten().tolist() == [2 * step - 1, 2 * step]
     (tmp_path / "notes.txt").touch()
     md.save_checkpoint(tmp_path, layer)
-    assert sorted(os.listdir(tmp_path)) == ["checkpoint.json", "notes.txt", "save-3"]
+    folder = json.loads((tmp_path / "checkpoint.json").read_text())["folder"]
+    assert sorted(os.listdir(tmp_path)) == ["checkpoint.json", "notes.txt", folder]
 
 
 @on_ranks(2)
@@ -211,7 +211,7 @@ def test_a_damaged_or_newer_checkpoint_is_refused(tmp_path):
     os.truncate(next(tmp_path.glob("*/*.distcp")), 100)
     with pytest.raises(ValueError, match=r"damaged: .*distcp"):
         md.load_checkpoint(tmp_path, layer)
-    for text, match in ((json.dumps({"version": 2}), "format version 2"), ("{", "damaged")):
+    for text, match in ((json.dumps({"version": 3}), "format version 3"), ("{", "damaged")):
         (tmp_path / "checkpoint.json").write_text(text)
         with pytest.raises(ValueError, match=match):
             md.load_checkpoint(tmp_path, layer)
@@ -233,18 +233,21 @@ def test_groups_with_different_settings_are_not_merged(tmp_path):
 
 
 def write_stored(path):
-    """How ``STORED`` was made, on two ranks. A new format gets a new folder beside it."""
+    """How ``STORED`` was filled, on two ranks. A new format gets a new folder beside it."""
     layer = Setup("ep2").parallelize(toy([1.0, 2.0, 3.0, 4.0]))
     optimizer = torch.optim.SGD(md.parameter_groups(layer), lr=0.5, momentum=0.5)
     layer(torch.ones(1, 1)).sum().backward()
     optimizer.step()
+    layer.register_buffer("angles", torch.tensor([0.5, 0.25]), persistent=False)  # From version 2.
+    layer.gate.policy.ledger.numbering = 3
     md.save_checkpoint(path, layer, optimizer, extra={"step": 1})
 
 
-def test_a_checkpoint_of_format_version_1_still_loads():
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_of_every_format_version_loads(version):
     layer = toy([0.0] * 4)
     optimizer = torch.optim.SGD(layer.parameters(), lr=9.0)
-    assert md.load_checkpoint(STORED, layer, optimizer) == {"step": 1}
+    assert md.load_checkpoint(STORED / f"version-{version}", layer, optimizer) == {"step": 1}
     assert layer.gate.policy.ledger.counts[Window.BIAS].tolist() == [2, 0, 0, 0]
     assert whole(layer.experts.down_proj).flatten().tolist() == [0.5, 2, 3, 4]
     layer.experts.down_proj.grad = torch.zeros(4, 1, 1)
