@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command and return its exit status. Bad input gets one line and status 2."""
+    """Run a command and return its exit status. An error gets one line, and bad input status 2."""
     from moe_torch.cli import bench, check, inspect, train
+    from moe_torch.cli.limits import is_out_of_memory
 
     parser = argparse.ArgumentParser("moe-torch", description="Mixture-of-Experts for PyTorch.")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -21,9 +22,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     try:
         status: int = modules[args.command].run(args)
-    except (ValueError, OSError, ImportError) as error:
-        print(f"moe-torch {args.command}: {' '.join(str(error).split())}", file=sys.stderr)
-        return 2
+        return status
     except KeyboardInterrupt:
         return 130
+    except FloatingPointError as error:
+        status, message = 1, str(error)
+    except (ValueError, OSError, ImportError) as error:
+        status, message = 2, str(error)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        status, message = 2, f"out of memory; {modules[args.command].TO_SAVE_MEMORY}"
+    sys.stderr.write(f"moe-torch {args.command}: {' '.join(message.split())}\n")
     return status

@@ -14,12 +14,15 @@ from rich.table import Table
 from torch import Tensor
 
 from moe_core import Routing, route
-from moe_torch.cli.options import DTYPES, chosen_device, positive
+from moe_torch.cli.limits import MOST_REPEATS, positive
+from moe_torch.cli.options import DTYPES, check_backend, chosen_device
 from moe_torch.ops import torch_backend
 from moe_torch.ops.activations import Activation, ClampedSwiGLU, activate
 from moe_torch.ops.backend import BACKENDS, select_backend
 from moe_torch.ops.mlp import expert_mlp
 from moe_torch.ops.topk import route_logits
+
+TO_SAVE_MEMORY = "stop other programs that use the device"
 
 # Of the error's norm, relative to the reference's: a few roundings of each dtype.
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 1e-2, torch.float16: 1.5e-3}
@@ -62,12 +65,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", choices=BACKENDS, default="auto")
     parser.add_argument("--dtype", choices=DTYPES, nargs="+", default=list(DTYPES))
     parser.add_argument(
-        "--repeats", type=positive, default=10, help="further runs that must agree bit for bit"
+        "--repeats",
+        type=partial(positive, most=MOST_REPEATS),
+        default=10,
+        help="further runs that must agree bit for bit",
     )
 
 
 def run(args: argparse.Namespace) -> int:
     device = chosen_device(args.device)
+    for label in args.dtype:
+        check_backend(args.backend, device, DTYPES[label])
     chosen = select_backend(args.backend, torch.empty(0, device=device))
     backend = "torch" if chosen is torch_backend else "triton"
     console = Console(highlight=False)

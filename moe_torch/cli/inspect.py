@@ -11,8 +11,13 @@ from rich.table import Table
 from torch import Tensor
 
 from moe_core import checks, load_stats
+from moe_torch.cli.files import check_distinct, check_image, check_writable, read_text
+from moe_torch.cli.limits import LARGEST_INT
+from moe_torch.cli.options import naming
 from moe_torch.hf.counting import count_choices, load_model
 from moe_torch.training.heat_map import print_heat_map, save_heat_map
+
+TO_SAVE_MEMORY = "lower --context, or use --dtype bfloat16, a shorter --text or a smaller MODEL"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,18 +37,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    checks.check_int("--max-tokens", args.max_tokens)
-    checks.check_int("--context", args.context)
-    if args.plot is not None and not args.plot.parent.is_dir():
-        raise ValueError(f"--plot {args.plot}: there is no folder {args.plot.parent}")
+    for flag, value in (("--max-tokens", args.max_tokens), ("--context", args.context)):
+        checks.check_int(flag, value)
+        if value > LARGEST_INT:
+            raise ValueError(f"{flag} {value} must be at most {LARGEST_INT}")
+    image = check_image("--plot", args.plot)
+    check_writable("--plot", image)
+    check_distinct({"--text": args.text, "--plot": image})
     try:
         torch.empty(1, device=args.device).cpu()
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ValueError(f"--device {args.device} cannot be used: {error}") from error
     if args.model.startswith((".", "/")) and not Path(args.model).is_dir():
         raise ValueError(f"MODEL {args.model} is not a folder")
-    text = _read(args.text)
-    model, tokenizer = load_model(args.model, args.dtype, args.device)
+    if not (text := read_text(args.text)).strip():
+        raise ValueError(f"--text {args.text} is empty")
+    with naming("MODEL", args.model):
+        model, tokenizer = load_model(args.model, args.dtype, args.device)
     tokens = tokenizer(text, truncation=True, max_length=args.max_tokens)["input_ids"]
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     windows = torch.tensor([tokens], device=args.device).split(min(args.context, limit or 2**31), 1)
@@ -60,18 +70,9 @@ def run(args: argparse.Namespace) -> int:
     console.print(_table(counts))
     print_heat_map(counts, console)
     if args.plot is not None:
-        save_heat_map(counts, args.plot)
+        with naming("--plot", args.plot):
+            save_heat_map(counts, args.plot)
     return 0
-
-
-def _read(file: Path) -> str:
-    try:
-        text = file.read_text(encoding="utf-8")
-    except (OSError, UnicodeDecodeError) as error:
-        raise ValueError(f"--text {file} is not a readable UTF-8 file: {error}") from error
-    if not text.strip():
-        raise ValueError(f"--text {file} is empty")
-    return text
 
 
 def _table(counts: dict[str, Tensor]) -> Table:

@@ -1,18 +1,14 @@
-"""Flags that several commands share."""
+"""Flags that several commands share, and naming a flag in an error."""
 
-import argparse
 import os
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
+from moe_torch.ops.backend import select_backend
+
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-
-
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"expected a whole number above 0, got {text!r}")
-    return int(text)
 
 
 def chosen_device(name: str | None) -> torch.device:
@@ -28,7 +24,17 @@ def chosen_device(name: str | None) -> torch.device:
     return torch.device("cuda", index)
 
 
-def check_writable(flag: str, path: Path | None) -> None:
-    """Refuse a file that could not be written, before the work that would fill it."""
-    if path is not None and (path.is_dir() or not os.access(path.parent, os.W_OK)):
-        raise ValueError(f"{flag} {path} must name a file in an existing, writable directory")
+def check_backend(name: str, device: torch.device, dtype: torch.dtype) -> None:
+    try:
+        select_backend(name, torch.empty(0, device=device, dtype=dtype))
+    except ValueError as error:
+        raise ValueError(str(error).replace("backend=", "--backend ").replace("'", "")) from error
+
+
+@contextmanager
+def naming(flag: str, value: object) -> Iterator[None]:
+    """Say which flag led to an error of a library, which knows only its own arguments."""
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        raise ValueError(f"{flag} {value}: {error}") from error

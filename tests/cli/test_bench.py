@@ -43,7 +43,24 @@ def test_a_wrong_gradient_is_never_timed(tmp_path, monkeypatch):
         bench(tmp_path, "--device=cpu")
 
 
-@pytest.mark.parametrize("flag", ["--shape=huge", "--shape=4,4,4,2,3", "--json=missing/out.json"])
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--shape=huge",
+        "--shape=4,4,4,2,3",
+        "--json=missing/out.json",
+        "--shape=4,99999999,99999999,4,2",
+        "--shape=4,1,1,9999999,2",
+        "--tokens=999999999999999",
+    ],
+)
 def test_bad_input_gets_one_line(flag, tmp_path, capsys):
     assert bench(tmp_path, flag) == 2
     assert flag.replace("=", " ") in capsys.readouterr().err
+
+
+def test_ranks_that_do_not_divide_the_experts_are_refused_before_any_table(tmp_path, capsys):
+    assert bench(tmp_path, "--table", "training", "distributed", "--ranks=3") == 2
+    out, err = capsys.readouterr()
+    assert "--ranks 3 must be 2 or more, and divide the 8 experts" in err
+    assert not out

@@ -93,11 +93,27 @@ def test_trains_under_torchrun_and_resumes_on_one_process(capsys, tmp_path):
         ("--text .", "--text . cannot be read"),
         ("--text empty", "has 0 bytes"),
         ("--text short", "has 5 bytes, but --context 16 needs 170"),
-        ("--top-k 9", "top_k=9"),
+        ("--top-k 9", "--top-k 9 is more than --experts 4"),
+        ("--dropout 2", "--dropout=2.0"),
+        ("--capacity-factor 0", "--capacity-factor=0.0"),
+        ("--recompute-threshold 0.5", "--recompute-threshold=0.5"),
+        ("--balance bias --bias-rate -1", "--bias-rate=-1.0"),
+        ("--balance bias --policy sinkhorn", "--balance bias needs --policy top_k"),
+        ("--skew nan", "--skew=nan"),
+        ("--lr 1e300", "--lr=1e+300"),
+        (f"--seed {2**64}", "--seed="),
+        ("--ep 3", "--ep 3 must divide --experts 4"),
+        ("--tp 3", "--tp 3 must divide --width 16"),
+        ("--hidden 32000000", "--hidden 32000000 --experts 4 --width 16 needs at least"),
+        ("--shared-width 999999999999999", "--shared-width 999999999999999 needs at least"),
+        ("--batch 999999999999999", "--batch 999999999999999"),
+        ("--context 99999999", "--context 99999999"),
+        ("--log out --record ./out", "--record out would overwrite --log out"),
+        ("--save out --log out", "--log out would overwrite --save out"),
         ("--hidden 33", "--hidden 33"),
         ("--ep 2", "torchrun --nproc-per-node 2"),
         ("--rebalance-every 2", "needs --ep"),
-        ("--resume missing", "missing"),
+        ("--resume missing", "--resume missing"),
         ("--save short", "must name a directory"),
         ("--log missing/log", "--log"),
     ],
@@ -109,6 +125,51 @@ def test_bad_input_gets_one_line(flags, message, capsys, tmp_path, monkeypatch):
     assert main(["train", *TINY, *flags.split()]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+@pytest.mark.parametrize(
+    "argv",
+    [
+        "train --layers=4097",
+        "train --experts=65537",
+        "train --chunks=1025",
+        f"train --steps={2**63}",
+        "bench --ranks=257",
+        "bench --repeats=100001",
+        "check --repeats=100001",
+    ],
+)
+def test_a_count_past_its_limit_is_refused(argv, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(argv.split())
+    flag, value = argv.split()[1].split("=")
+    assert f"{flag}: expected at most {int(value) - 1}" in capsys.readouterr().err
+
+
+def test_running_out_of_memory_gets_one_line(capsys, monkeypatch):
+    monkeypatch.setattr(Corpus, "batch", lambda *_: torch.empty(2**58))
+    assert main(["train", *TINY]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "out of memory; lower --batch" in line
+
+
+def test_a_text_from_windows_is_the_same_bytes(tmp_path):
+    text = "déjà vu\n" * 20
+    (tmp_path / "text").write_text(text, "utf-8-sig", newline="\r\n")
+    assert bytes(Corpus(tmp_path / "text", 4).bytes.tolist()) == text.encode()
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32"])
+def test_a_text_in_wide_characters_is_refused(tmp_path, encoding):
+    (tmp_path / "text").write_text("déjà vu\n" * 20, encoding)
+    with pytest.raises(ValueError, match=r"UTF-16 .* save it as UTF-8"):
+        Corpus(tmp_path / "text", 4)
+
+
+def test_a_text_in_an_8_bit_encoding_is_learnt_as_it_is_with_a_warning(tmp_path):
+    (tmp_path / "text").write_bytes(data := "déjà vu\n".encode("cp1252") * 20)
+    with pytest.warns(UserWarning, match="is not UTF-8"):
+        assert bytes(Corpus(tmp_path / "text", 4).bytes.tolist()) == data
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")

@@ -53,17 +53,43 @@ def test_it_plots_a_family_that_does_not_convert(text, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("argv", "message"),
     [
-        ([], "LlamaForCausalLM has no layer that uses"),
-        (["--text", "missing.txt"], "missing.txt is not a readable"),
+        ([], "MODEL .*LlamaForCausalLM has no layer that uses"),
+        (["--text", "missing.txt"], "missing.txt cannot be read"),
         (["--context", 0], "--context=0"),
         (["--device", "abacus"], "--device abacus"),
-        (["--plot", "missing/load.png"], "no folder missing"),
+        (["--plot", "missing/load.png"], "--plot missing/load.png must name a file"),
+        (["--plot", "load.txt"], "--plot load.txt must end in an image's suffix"),
+        (["--max-tokens", 10**30], "--max-tokens .* must be at most"),
     ],
 )
 def test_bad_input_is_named(argv, message, text, tmp_path):
     folder = save_with_tokenizer(tiny("llama"), tmp_path / "model")
     with pytest.raises(ValueError, match=message):
         run(folder, "--text", text, *argv)
+
+
+def test_a_byte_order_mark_and_windows_line_ends_are_not_tokens(text, tmp_path, capsys):
+    folder, outputs = save_with_tokenizer(tiny(), tmp_path / "model"), []
+    for encoding, newline in (("utf-8", "\n"), ("utf-8-sig", "\r\n")):
+        text.write_text(f"{TEXT}\n", encoding, newline=newline)
+        assert run(folder, "--text", text) == 0
+        outputs.append(capsys.readouterr().out)
+    assert outputs[0] == outputs[1]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_another_encoding_is_refused(text, tmp_path, encoding):
+    text.write_text(f"{TEXT} é", encoding)
+    with pytest.raises(ValueError, match=r"--text .* save it as UTF-8"):
+        run(tmp_path, "--text", text)
+
+
+def test_the_plot_does_not_overwrite_the_text(text, tmp_path):
+    pytest.importorskip("matplotlib")
+    (tmp_path / "load.png").symlink_to(text)
+    for name in ("load.png", "load"):
+        with pytest.raises(ValueError, match=r"--plot .* would overwrite --text"):
+            run(tmp_path, "--text", text, "--plot", tmp_path / name)
 
 
 def test_a_missing_folder_is_not_looked_for_on_the_hub(text, tmp_path):

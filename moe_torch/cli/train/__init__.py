@@ -1,31 +1,56 @@
-"""Train a small MoE language model on a text."""
+"""Train a small MoE language model on the bytes of a text."""
 
 import argparse
-import json
+import sys
 import time
+import warnings
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from rich import progress
 from rich.console import Console
 
-from moe_core import checks
 from moe_torch import record_routing, routing_stats
-from moe_torch.cli.options import check_writable, chosen_device
+from moe_torch.cli.options import chosen_device, naming
+from moe_torch.cli.train import log, validation
 from moe_torch.cli.train.corpus import Corpus
 from moe_torch.cli.train.flags import add_arguments
 from moe_torch.cli.train.loop import Trainer
 from moe_torch.cli.train.ranks import Ranks
-from moe_torch.training.heat_map import print_heat_map, require_matplotlib
+from moe_torch.training.heat_map import print_heat_map
 from moe_torch.training.stats import RoutingStats
 
-__all__ = ["add_arguments", "run"]
+__all__ = ["TO_SAVE_MEMORY", "add_arguments", "run"]
+
+TO_SAVE_MEMORY = "lower --batch, --context, --layers, --hidden, --experts or --width"
 
 
 def run(args: argparse.Namespace) -> int:
-    _check(args)
-    corpus, device = Corpus(args.text, args.context), chosen_device(args.device)
+    device = chosen_device(args.device)
+    validation.check_values(args, device)
+    validation.check_paths(args)
     ranks = Ranks(args, device)
+    validation.check_sizes(args, device, ranks.size)
+
+    def show(message: object, *_: Any, **__: Any) -> None:
+        if ranks.rank == 0:
+            print(f"moe-torch train: warning: {message}", file=sys.stderr)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show
+        _run(args, ranks, device)
+    return 0
+
+
+def _run(args: argparse.Namespace, ranks: Ranks, device: torch.device) -> None:
+    corpus = Corpus(args.text, args.context)
+    if validation.replaces_another_run(args):
+        warnings.warn(
+            f"--save {args.save} holds a checkpoint, which this run's first save will replace; to "
+            f"keep it, press Ctrl-C and add --resume {args.save} or name another directory",
+            stacklevel=1,
+        )
     console = Console(quiet=ranks.rank != 0, highlight=False, markup=False, emoji=False)
     with ranks.connected():
         trainer = Trainer(args, corpus, ranks, device)
@@ -51,32 +76,19 @@ def run(args: argparse.Namespace) -> int:
             with record_routing(trainer.model.eval()) as record, torch.no_grad():
                 trainer.losses(corpus.held_out(args.batch))
             if ranks.rank == 0:
-                record.save(args.record)
+                with naming("--record", args.record):
+                    record.save(args.record)
         if args.heat_map and ranks.rank == 0:
-            stats.heat_map(args.heat_map)
-    return 0
-
-
-def _check(args: argparse.Namespace) -> None:
-    checks.check_int("--seed", args.seed, 0)
-    checks.check_number("--lr", args.lr, 0, above=True)
-    for name in ("log", "heat_map", "profile", "record"):
-        check_writable(f"--{name.replace('_', '-')}", getattr(args, name))
-    if args.save_every and not args.save:
-        raise ValueError("--save-every needs --save DIR")
-    if args.save:
-        nearest = next(path for path in (args.save, *args.save.absolute().parents) if path.exists())
-        if not nearest.is_dir():
-            raise ValueError(f"--save {args.save} must name a directory, but {nearest} is a file")
-    if args.heat_map:
-        require_matplotlib()
+            with naming("--heat-map", args.heat_map):
+                stats.heat_map(args.heat_map)
 
 
 def _train(trainer: Trainer, console: Console) -> RoutingStats:
     """Run the remaining steps, and return the statistics of the last window."""
     args, first = trainer.args, trainer.ranks.rank == 0
-    if args.log and first and not args.resume:
-        args.log.write_text("")
+    if args.log and first:
+        with naming("--log", args.log):
+            log.start(args.log, trainer.steps_done if args.resume else None)
     columns = (*progress.Progress.get_default_columns(), progress.TimeElapsedColumn())
     with progress.Progress(*columns, console=console, refresh_per_second=2) as bar:
         task = bar.add_task("training", total=args.steps, completed=trainer.steps_done)
@@ -87,16 +99,15 @@ def _train(trainer: Trainer, console: Console) -> RoutingStats:
                 loss = trainer.step()
             if profiler is not None:
                 profiler.export_chrome_trace(str(args.profile))
-            if args.save and (last or step % (args.save_every or args.steps) == 0):
-                trainer.save()
             if last or step % args.log_every == 0:
                 stats = routing_stats(trainer.model, reset=True, all_ranks=True)
                 bar.update(task, description=f"loss {loss:.3f}")
                 if args.log and first:
-                    with args.log.open("a") as log:
-                        print(
-                            json.dumps({"step": step, "loss": float(loss)} | stats.flat()), file=log
-                        )
+                    with naming("--log", args.log):
+                        log.append(args.log, {"step": step, "loss": float(loss)} | stats.flat())
+            # After the log, which a resumed run can shorten but not complete.
+            if args.save and (last or step % (args.save_every or args.steps) == 0):
+                trainer.save()
             bar.advance(task)
     return stats
 

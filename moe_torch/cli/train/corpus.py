@@ -1,12 +1,15 @@
 """The text to learn, as bytes, with its last tenth held out."""
 
 import re
+import warnings
 from pathlib import Path
 from pydoc_data import topics
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from moe_torch.cli.files import read_text
 
 VOCABULARY = 256
 _HELD_OUT_PARTS = 10
@@ -18,9 +21,8 @@ class Corpus:
     def __init__(self, path: Path | None, context: int) -> None:
         data = _reference_text() if path is None else _read(path)
         if len(data) < (least := _HELD_OUT_PARTS * (context + 1)):
-            raise ValueError(
-                f"--text {path} has {len(data)} bytes, but --context {context} needs {least}"
-            )
+            name = "the default --text" if path is None else f"--text {path}"
+            raise ValueError(f"{name} has {len(data)} bytes, but --context {context} needs {least}")
         self.bytes = torch.frombuffer(bytearray(data), dtype=torch.uint8)
         split = len(data) - len(data) // _HELD_OUT_PARTS
         self._training = self.bytes[:split].unfold(0, context + 1, 1)
@@ -57,7 +59,8 @@ def _reference_text() -> bytes:
 
 
 def _read(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise ValueError(f"--text {path} cannot be read: {error.strerror}") from error
+    # A model of bytes can learn any 8-bit encoding, so those that are not UTF-8 pass through.
+    text = read_text(path, errors="surrogateescape")
+    if re.search("[\udc80-\udcff]", text):
+        warnings.warn(f"--text {path} is not UTF-8; its bytes are learnt as they are", stacklevel=1)
+    return text.encode(errors="surrogateescape")

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from moe_core.scores import SCORES
-from moe_torch.cli.options import positive
+from moe_torch.cli.limits import MOST_CHUNKS, MOST_EXPERTS, MOST_LAYERS, positive
 from moe_torch.ops.activations import NAMES
 from moe_torch.ops.backend import BACKENDS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = partial(_add, parser.add_argument_group("run"))
-    add("--text", None, "what to learn; default: Python's reference text", Path, "FILE")
+    add("--text", None, "a UTF-8 file, learnt as bytes; default: Python's reference", Path, "FILE")
     add("--steps", 1000, "optimizer steps, those before --resume included", positive)
     add("--seed", 0, "of the weights, the batches and the noise", int)
     add("--batch", 16, "sequences a step on each rank", positive)
@@ -21,14 +21,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--lr", 0.004, "peak learning rate", float)
     add("--device", None, "default: a GPU if there is one", ("cpu", "cuda"))
     add("--autocast", False, "compute in bfloat16")
-    add("--save", None, "write a checkpoint here at the end", Path, "DIR")
+    add("--save", None, "write a checkpoint here at the end, in place of an older one", Path, "DIR")
     add("--save-every", None, "and every this many steps", positive)
     add("--resume", None, "go on from this checkpoint, with the same model flags", Path, "DIR")
 
     add = partial(_add, parser.add_argument_group("model"))
-    add("--layers", 3, "transformer blocks", positive)
+    add("--layers", 3, "transformer blocks", partial(positive, most=MOST_LAYERS))
     add("--hidden", 96, "hidden size", positive)
-    add("--experts", 8, "experts in a layer", positive)
+    add("--experts", 8, "experts in a layer", partial(positive, most=MOST_EXPERTS))
     add("--top-k", 2, "experts for each token", positive)
     add("--width", 96, "an expert's width", positive)
     add("--shared-width", None, "add a shared expert of this width", positive)
@@ -54,7 +54,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tp", 1, "ranks that split each expert's width", positive)
     add("--dispatcher", "alltoall", "how tokens travel", ("alltoall", "hierarchical", "allgather"))
     add("--ranks-per-node", None, "of --ep, for hierarchical; default: from torchrun", positive)
-    add("--chunks", 1, "pieces in which tokens travel, behind compute", positive)
+    chunks = partial(positive, most=MOST_CHUNKS)
+    add("--chunks", 1, "pieces in which tokens travel, behind compute", chunks)
     add("--fsdp", False, "use FSDP2 in place of DDP")
     add("--rebalance-every", None, "move experts between ranks every this many steps", positive)
 

@@ -2,6 +2,9 @@
 
 import argparse
 import math
+import re
+import warnings
+from collections.abc import Iterable
 from contextlib import ExitStack
 
 import torch
@@ -9,12 +12,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from moe_torch import distributed, record_routing, replay_routing, update_bias, with_aux_loss
+from moe_torch.cli.options import naming
 from moe_torch.cli.train.corpus import Corpus
 from moe_torch.cli.train.model import LanguageModel
 from moe_torch.cli.train.ranks import Ranks
+from moe_torch.layers.initialization import local_part
 
 _WARM_UP_STEPS = 30
 _HELD_OUT_WINDOWS, _WINDOWS_AT_ONCE = 512, 64
+_SHAPING_FLAGS = "--layers, --hidden, --experts, --width, --shared-width, --skew and --balance"
+_SETTINGS = r"\b(top_k|policy|score|activation)="  # Those of a checkpoint that a flag sets.
 
 
 class Trainer:
@@ -27,10 +34,8 @@ class Trainer:
         self._wrapped = ranks.spread(self.model)
         groups = distributed.parameter_groups(self.model)
         self._optimizer = torch.optim.AdamW(groups, args.lr, (0.9, 0.98), fused=True)
-        self.steps_done = 0
-        if args.resume:
-            extra = distributed.load_checkpoint(args.resume, self.model, self._optimizer)
-            self.steps_done = extra.get("step", 0)
+        self.steps_done = self._resume() if args.resume else 0
+        self._last_saved: int | None = None
         if self.steps_done >= args.steps:
             raise ValueError(
                 f"--resume {args.resume} has done {self.steps_done} steps; ask for more --steps"
@@ -52,7 +57,8 @@ class Trainer:
                 scope.enter_context(replay_routing(self.model, record))
             loss = self.losses(windows, self._wrapped).mean()
             with_aux_loss(loss, self.model).backward()
-        distributed.clip_grad_norm_(self.model.parameters(), 1.0)
+        norm = distributed.clip_grad_norm_(self.model.parameters(), 1.0)
+        self._require_finite(f"the loss or its gradient at step {number + 1}", [loss, norm])
         rate = min((number + 1) / _WARM_UP_STEPS, 1 - 0.95 * number / args.steps)
         for group in self._optimizer.param_groups:
             group["lr"] = args.lr * rate
@@ -66,8 +72,21 @@ class Trainer:
         return loss.detach()
 
     def save(self) -> None:
-        extra = {"step": self.steps_done}
-        distributed.save_checkpoint(self.args.save, self.model, self._optimizer, extra=extra)
+        """Save, unless the last step has ruined the model, which its own loss cannot show."""
+        args, step = self.args, self.steps_done
+        moments = (t for state in self._optimizer.state.values() for t in state.values())
+        tensors = [*self.model.state_dict().values(), *moments]
+        self._require_finite(f"a weight or its optimizer state after step {step}", tensors)
+        with torch.no_grad():
+            self.model.eval()
+            losses = self.losses(self.corpus.held_out(args.batch))
+            self.model.train()
+        self._require_finite(f"the held-out loss after step {step}", [losses.sum()])
+        with naming("--save", args.save):
+            distributed.save_checkpoint(
+                args.save, self.model, self._optimizer, extra={"step": step}
+            )
+        self._last_saved = step
 
     def losses(self, windows: Tensor, model: nn.Module | None = None) -> Tensor:
         """The loss of every byte after the first."""
@@ -85,6 +104,7 @@ class Trainer:
         for batch in windows.split(_WINDOWS_AT_ONCE * self.ranks.size):
             total += self.losses(batch[self.ranks.rank :: self.ranks.size]).sum()
         self.model.train()
+        self._require_finite(f"the held-out loss after step {self.steps_done}", [total])
         return float(self.ranks.sum(total)) / math.prod(windows[:, 1:].shape)
 
     @torch.no_grad()
@@ -95,7 +115,35 @@ class Trainer:
         text = self.corpus.held_out(1)[:, :8].to(self.device)
         for _ in range(length):
             logits = self.model(text[:, -self.args.context :])[:, -1]
-            text = torch.cat([text, (logits / 0.6).softmax(-1).multinomial(1)], 1)
+            chances = (logits / 0.6).softmax(-1)
+            self._require_finite(f"the model's output after step {self.steps_done}", [chances])
+            text = torch.cat([text, chances.multinomial(1)], 1)
         self.model.train()
         decoded = bytes(text[0].tolist()).decode(errors="replace")
         return "".join(c if c.isprintable() or c == "\n" else "?" for c in decoded)
+
+    def _resume(self) -> int:
+        """Load the checkpoint, and return its step."""
+        path = self.args.resume
+        with naming("--resume", path), warnings.catch_warnings(record=True) as caught:
+            try:
+                extra = distributed.load_checkpoint(path, self.model, self._optimizer)
+            except ValueError as error:
+                if "another model" not in str(error):
+                    raise
+                raise ValueError(f"{error}; repeat the saved run's {_SHAPING_FLAGS}") from error
+        for warning in caught:
+            text = re.sub(_SETTINGS, r"--\1 ", str(warning.message)).replace("--top_k", "--top-k")
+            warnings.warn(f"--resume {path}: {text}", stacklevel=1)
+        return int(extra.get("step", 0))
+
+    def _require_finite(self, what: str, tensors: Iterable[Tensor]) -> None:
+        """Stop every rank, if any finds a NaN or an infinity."""
+        finite = torch.stack([local_part(t)[0].isfinite().all().to(self.device) for t in tensors])
+        if self.ranks.sum((~finite).sum()):
+            message = f"training has diverged: {what} is not finite; lower --lr"
+            if self._last_saved is not None:
+                message += f". --save {self.args.save} holds step {self._last_saved}"
+            elif self.args.save:
+                message += f". --save {self.args.save} is unchanged"
+            raise FloatingPointError(message)

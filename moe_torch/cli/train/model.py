@@ -31,8 +31,6 @@ class Block(nn.Module):
 class LanguageModel(nn.Module):
     def __init__(self, args: argparse.Namespace) -> None:
         super().__init__()
-        if args.hidden % HEAD_SIZE:
-            raise ValueError(f"--hidden {args.hidden} must be a multiple of {HEAD_SIZE}")
         self.embedding = nn.Embedding(VOCABULARY, args.hidden)
         nn.init.normal_(self.embedding.weight, std=0.3)
         blocks = (Block(_sparse_layer(args), args.hidden) for _ in range(args.layers))
