@@ -21,7 +21,8 @@ from triton.backends.compiler import GPUTarget
 
 from moe_torch.ops import triton_backend
 from moe_torch.ops.activations import describe
-from moe_torch.ops.backend import ExpertWeights, Gradients
+from moe_torch.ops.backend import Gradients, Operands
+from moe_torch.ops.projection import Projection, ProjectionGradients
 from moe_torch.ops.triton_backend import launch
 from moe_torch.ops.triton_backend.settings import Machine
 
@@ -114,7 +115,9 @@ def recording(arch, candidate=0):
         yield launches
 
 
-def step(shape, dtype=torch.bfloat16, *, train=True, bias=False, transposed=False, **activation):
+def step(
+    shape, dtype=torch.bfloat16, *, train=True, bias=False, transposed=False, rank=0, **activation
+):
     """Run the experts on meta tensors: forward, and with ``train`` backward too."""
     tokens, hidden, width, count, k = shape
     defaults = {"activation": "silu", "gated": True, "interleaved": False, "dropout": 0.0}
@@ -127,15 +130,22 @@ def step(shape, dtype=torch.bfloat16, *, train=True, bias=False, transposed=Fals
     def stack(rows, depth):
         return empty(count, depth, rows).mT if transposed else empty(count, rows, depth)
 
-    biases = (empty(count, columns), empty(count, hidden)) if bias else (None, None)
-    experts = ExpertWeights(stack(columns, hidden), stack(hidden, width), *biases)
+    def projection(rows, depth):
+        lora = (empty(count, rank, depth), empty(count, rows, rank), 2.0) if rank else ()
+        return Projection(stack(rows, depth), empty(count, rows) if bias else None, *lora)
+
+    def gradients(p):
+        trained = (None, None, p.lora_a, p.lora_b) if rank else p.tensors
+        return ProjectionGradients(*(t if t is None else torch.empty_like(t) for t in trained))
+
+    up, down = projection(columns, hidden), projection(hidden, width)
     x, weights = empty(tokens, hidden), empty(tokens, k, dtype=torch.float32)
     seed = empty(dtype=torch.int64) if nonlinearity.dropout else None
-    rest = (experts, nonlinearity, seed)
-    y, saved = triton_backend.mlp_forward(x, weights, weights.long(), *rest, tokens * k, train)
+    operands = Operands(x, weights, up, down, nonlinearity, seed)
+    y, saved = triton_backend.mlp_forward(operands, weights.long(), tokens * k, train)
     if train:
-        out = Gradients(*(t if t is None else torch.empty_like(t) for t in (x, weights, *experts)))
-        triton_backend.mlp_backward(y, x, weights, saved, *rest, out)
+        out = Gradients(*map(torch.empty_like, (x, weights)), gradients(up), gradients(down))
+        triton_backend.mlp_backward(y, operands, saved, out)
 
 
 def compile_launch(arch, call, device=None):

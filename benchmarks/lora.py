@@ -1,11 +1,13 @@
-"""Time a LoRA training step on the experts against PEFT's, on one layer and on a pretrained MoE.
+"""Time LoRA on the experts: against frozen experts, and against PEFT's on a layer and on a model.
 
 Both sides start from the same adapters, and share the frozen weights. A step is forward, backward
 and AdamW. PEFT runs on ``grouped_mm``; ``--peer`` tries another backend of transformers.
 """
 
 import argparse
+import copy
 import tempfile
+from functools import partial
 
 import peft
 import torch
@@ -17,6 +19,7 @@ from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock
 from twins import GRANITE, check_equal, twin
 
 from moe_torch import add_lora
+from moe_torch.cli.bench.cases import SHAPES, Case
 from moe_torch.cli.bench.measure import interleaved, peak_bytes, saved_bytes
 from moe_torch.hf import replace_moe_layer, save_lora
 
@@ -72,6 +75,33 @@ def compare(title, stock, loss_of, repeats, device):
     Console().print(table)
 
 
+def over_frozen(args):
+    """What the adapters add to a step through frozen experts, and to decoding one token."""
+    shape = next(shape for shape in SHAPES["cpu"] if shape.name == "granite")
+    case = Case(shape, False, "auto", args.device, torch.float32)
+    layers = {"frozen": case.layer.requires_grad_(False)}
+    layers["LoRA"] = add_lora(copy.deepcopy(case.layer), RANK, ALPHA)
+    x, dy = case.inputs(shape.tokens).requires_grad_(), case.inputs(shape.tokens)
+    tokens = [case.inputs(1) for _ in range(32)]  # Several, so that no expert stays in cache.
+
+    def step(layer):
+        torch.autograd.grad(layer(x), [x, *(p for p in layer.parameters() if p.requires_grad)], dy)
+
+    @torch.no_grad()
+    def decode(layer):
+        for token in tokens:
+            layer(token)
+
+    table = Table("", *layers, "LoRA / frozen", title=f"{shape.name}, rank {RANK}")
+    for label, function, calls in (("step, ms", step, 1), ("one token, ms", decode, len(tokens))):
+        runs = {name: partial(function, layer.train(calls == 1)) for name, layer in layers.items()}
+        interleaved(runs, 1, args.device)
+        times = interleaved(runs, 3 * args.repeats, args.device)
+        cells = [f"{1e3 * time / calls:.2f}" for time in times.values()]
+        table.add_row(label, *cells, f"{times['LoRA'] / times['frozen']:.2f}")
+    Console().print(table)
+
+
 def one_layer(args):
     sizes = {"hidden_size": 256, "intermediate_size": 256}
     config = MixtralConfig(
@@ -100,14 +130,14 @@ def whole_model(args):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=("layer", "model"))
+    parser.add_argument("--only", choices=("frozen", "layer", "model"))
     parser.add_argument("--model", default=GRANITE)
     parser.add_argument("--tokens", type=int, default=256)
     parser.add_argument("--repeats", type=int, default=5, help="ten times as many on one layer")
     parser.add_argument("--peer", default="grouped_mm", help="PEFT's experts_implementation")
     parser.add_argument("--device", type=torch.device, default="cpu")
     args = parser.parse_args()
-    for name, benchmark in (("layer", one_layer), ("model", whole_model)):
+    for name, benchmark in (("frozen", over_frozen), ("layer", one_layer), ("model", whole_model)):
         if args.only in (None, name):
             torch.manual_seed(0)
             benchmark(args)

@@ -2,7 +2,9 @@
 
 import math
 import numbers
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -14,18 +16,36 @@ def is_readable(tensor: Tensor) -> bool:
         not torch.compiler.is_compiling()
         and tensor.device.type == "cpu"
         and type(tensor) in (Tensor, torch.nn.Parameter)
-        and torch.func.debug_unwrap(tensor, recurse=False) is tensor
+        and not in_transform(tensor)
     )
 
 
-def in_transform() -> bool:
-    """Whether a ``torch.func`` transform is running. Only this private call can be compiled."""
-    return torch._C._are_functorch_transforms_active()
+def in_transform(tensor: Tensor) -> bool:
+    """Whether ``tensor`` may belong to a ``torch.func`` transform."""
+    if not torch.compiler.is_compiling():
+        return torch.func.debug_unwrap(tensor, recurse=False) is not tensor
+    from moe_core import transforms
+
+    running: bool = transforms.in_transform()
+    return running
 
 
 def is_surely_false(flags: Tensor) -> bool:
     """Whether Python can see for free that no flag is set."""
     return is_readable(flags) and not flags.any()
+
+
+@contextmanager
+def named_as(**names: str) -> Iterator[None]:
+    """Make errors about an inner call's arguments use the names that the caller wrote."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        # An argument is named first in a message, or before its value.
+        inner = "|".join(names)
+        pattern = rf"^(?:{inner})\b|\b(?:{inner})(?==)"
+        error.args = (re.sub(pattern, lambda match: names[match[0]], str(error)),)
+        raise
 
 
 def check_int(name: str, value: object, minimum: int = 1) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from moe_core import checks
+from moe_core.rows import gather_rows, sum_rows
 
 
 class Permutation(NamedTuple):
@@ -79,11 +80,8 @@ def permute(
         check_rows_fit(permutation.counts, max_rows)
     slots = _slot_of_row(permutation, capacity, max_rows)
     source = slots // (num_slots // tokens) if num_slots else slots + tokens
-    # The wide copy makes the gradient a sum in fp32. Its extra row feeds the rows without a slot.
-    dtype = checks.wide_dtype(x.dtype) if torch.is_grad_enabled() else x.dtype
-    wide = pad(x.reshape(tokens, x.shape[-1]).to(dtype), (0, 0, 0, 1))
-    rows = wide.index_select(0, source.flatten()) if x.is_cpu else wide[source.flatten()]
-    return rows.to(x.dtype).reshape(*slots.shape, x.shape[-1])
+    rows = gather_rows(x.reshape(tokens, x.shape[-1]), source.flatten())
+    return rows.reshape(*slots.shape, x.shape[-1])
 
 
 def combine(
@@ -123,17 +121,10 @@ def combine(
     checks.check_shape("rows", rows, (*slots.shape, hidden), "as permute returns it")
 
     slots = slots.flatten()
-    dtype = checks.wide_dtype(rows.dtype)
-    factors = pad(weights.flatten().to(dtype), (0, 1))[slots]
-    weighted = rows.reshape(slots.shape[0], hidden) * factors[:, None]
-    # The extra row swallows the rows without a slot. Each branch is its device's repeatable sum.
-    total = weighted.new_zeros(math.prod(weights.shape[:-1]) + 1, hidden)
-    target = slots // max(weights.shape[-1], 1)
-    if rows.is_cpu:
-        total.scatter_add_(0, target[:, None].expand_as(weighted), weighted)
-    else:
-        total = total.index_put((target,), weighted, accumulate=True)
-    return total[:-1].to(rows.dtype).reshape(*weights.shape[:-1], hidden)
+    factors = pad(weights.flatten().to(checks.wide_dtype(rows.dtype)), (0, 1))[slots]
+    target, tokens = slots // max(weights.shape[-1], 1), math.prod(weights.shape[:-1])
+    total = sum_rows(rows.reshape(slots.shape[0], hidden), target, tokens, factors[:, None])
+    return total.reshape(*weights.shape[:-1], hidden)
 
 
 def count_rows(experts: Tensor, num_experts: int) -> Tensor:

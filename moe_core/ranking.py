@@ -33,7 +33,7 @@ def top_indices(keys: Tensor, k: int) -> Tensor:
 
 def ranked_positions(keys: Tensor) -> Tensor:
     """Every position along the last dimension, in the order of rank."""
-    if not checks.in_transform():  # vmap cannot view a float's bits in torch 2.11.
+    if not checks.in_transform(keys):  # vmap cannot view a float's bits in torch 2.11.
         return (-integer_keys(keys)).argsort(stable=True)  # A CPU sorts integers in linear time.
     return _sorted_on_any_device(keys)
 
@@ -46,7 +46,7 @@ def integer_keys(keys: Tensor) -> Tensor:
 
 
 def _top_without_branches(keys: Tensor, k: int) -> Tensor:
-    if keys.is_cpu and keys.dtype == torch.float32 and not checks.in_transform():
+    if keys.is_cpu and keys.dtype == torch.float32 and not checks.in_transform(keys):
         # With its position in the low bits, no key ties with another.
         positions = torch.arange(keys.shape[-1], device=keys.device)
         return (integer_keys(keys).long() * 2**32 - positions).topk(k).indices

@@ -67,10 +67,7 @@ def route(
     logits = checks.checked_logits(logits)
     num_experts = logits.shape[-1]
     check_route_options(num_experts, k, score, normalize, scale, groups, group_score)
-    if bias is not None:
-        checks.check_shape("bias", bias, (num_experts,), "one entry for each expert")
-        checks.check_floating("bias", bias)
-        checks.check_device("bias", bias, "logits", logits)
+    check_bias(bias, logits)
     logits = forbid_padding(logits, mask)
 
     if indices is None:
@@ -156,6 +153,14 @@ def check_route_options(
         raise ValueError(f"groups={groups}: cannot keep {top_groups} of {num_groups} groups")
     if k > (reachable := top_groups * (num_experts // num_groups)):
         raise ValueError(f"k={k} is more than the {reachable} experts that groups={groups} keeps")
+
+
+def check_bias(bias: Tensor | None, logits: Tensor) -> None:
+    """Check the selection bias of ``route``."""
+    if bias is not None:
+        checks.check_shape("bias", bias, logits.shape[-1:], "one entry for each expert")
+        checks.check_floating("bias", bias)
+        checks.check_device("bias", bias, "logits", logits)
 
 
 def forbid_padding(logits: Tensor, mask: Tensor | None) -> Tensor:

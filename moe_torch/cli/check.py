@@ -18,8 +18,9 @@ from moe_torch.cli.limits import MOST_REPEATS, positive
 from moe_torch.cli.options import DTYPES, check_backend, chosen_device
 from moe_torch.ops import torch_backend
 from moe_torch.ops.activations import Activation, ClampedSwiGLU, activate
-from moe_torch.ops.backend import BACKENDS, select_backend
+from moe_torch.ops.backend import BACKENDS
 from moe_torch.ops.mlp import expert_mlp
+from moe_torch.ops.selection import select_backend
 from moe_torch.ops.topk import route_logits
 
 TO_SAVE_MEMORY = "stop other programs that use the device"

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
-from moe_torch.ops.backend import select_backend
+from moe_torch.ops.selection import select_backend
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 

@@ -113,7 +113,7 @@ class LoadBalancer:
                 for tensor in layer.tensors.values():
                     _permute(tensor, order.tolist(), layer.layout)
                 layer.policy.ledger.renumber(order)
-            layer.policy.ledger.counts.data[Window.BALANCER].zero_()
+            layer.policy.ledger.counts[Window.BALANCER].zero_()
         return changes
 
     def _plan(self, layer: _Layer) -> Rebalance:

@@ -2,8 +2,8 @@
 
 Others are caches, differ between ranks, or were changed on purpose, and nothing in a tensor tells
 them from uninitialised memory. So a saved value replaces the model's only if its module has the
-attributes that it was saved with, and either ``parallelize`` met it on the meta device or it is
-one of transformers', whose buffers follow from their config.
+attributes that it was saved with, and either ``parallelize`` or ``fsdp`` met it on the meta device
+or it is one of transformers', whose buffers follow from their config.
 """
 
 import zlib

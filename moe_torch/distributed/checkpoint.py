@@ -23,10 +23,9 @@ from moe_torch.distributed.replicas import group_of, reshard
 from moe_torch.distributed.settings import differences, settings_of
 from moe_torch.distributed.sharding import sharded_experts
 from moe_torch.distributed.storage import Pieces, pieces_of
+from moe_torch.internals import plain_name, uncompiled
 from moe_torch.layers.ledger import Ledger, Window
 
-# What torch.compile and activation checkpointing add to a name.
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 # The keys of an optimizer's group that say what is in it, and not how it is trained.
 _MEMBERSHIP = ("params", "param_names", "name")
 # The counts that steer training. Statistics are each rank's own, and start afresh.
@@ -136,18 +135,20 @@ class _View:
 
     def __init__(self, model: nn.Module) -> None:
         while True:
-            model = getattr(model, "_orig_mod", model)
+            model = uncompiled(model)
             if not isinstance(model, DistributedDataParallel) and not hasattr(model, REDUCER):
                 break
             model = model.get_submodule("module")
         reshard(model)
         state = model.state_dict(keep_vars=True)
-        self.model, self.keys = model, {_plain(key): key for key in state}
-        self.tensors = {_plain(k): v for k, v in state.items() if isinstance(v, Tensor)}
-        self.objects = {_plain(k): v for k, v in state.items() if not isinstance(v, Tensor)}
-        self.names = {parameter: _plain(name) for name, parameter in model.named_parameters()}
+        self.model, self.keys = model, {plain_name(key): key for key in state}
+        self.tensors = {plain_name(k): v for k, v in state.items() if isinstance(v, Tensor)}
+        self.objects = {plain_name(k): v for k, v in state.items() if not isinstance(v, Tensor)}
+        self.names: dict[Tensor, str] = {
+            parameter: plain_name(name) for name, parameter in model.named_parameters()
+        }
         # A wrapper has the name of the module inside it, which comes later and takes its place.
-        self.modules = {_plain(name): module for name, module in model.named_modules()}
+        self.modules = {plain_name(name): module for name, module in model.named_modules()}
         self.ledgers = {name: m for name, m in self.modules.items() if isinstance(m, Ledger)}
         self.buffers = buffers.find(self.modules, self.tensors.values())
         self.folded: dict[Tensor, int] = {
@@ -175,10 +176,6 @@ class _View:
                 "and fsdp"
             )
         return [[(self.names[p], p) for p in group["params"]] for group in optimizer.param_groups]
-
-
-def _plain(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
 def _describe(optimizer: Optimizer, view: _View, tensors: dict[str, Pieces]) -> dict[str, Any]:

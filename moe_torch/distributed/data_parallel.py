@@ -11,12 +11,11 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
-from torch.nn.parallel.distributed import _find_tensors
 
+from moe_torch import internals
 from moe_torch.distributed.layout import Layout
 from moe_torch.distributed.replicas import sync_parameters
 from moe_torch.distributed.sharding import layout_of, sharded_experts
-from moe_torch.layers.backward_pass import after_backward
 from moe_torch.layers.initialization import local_part
 
 # The attribute by which a layer knows our wrapper from a plain one.
@@ -71,10 +70,9 @@ def ddp(model: nn.Module, **kwargs: Any) -> DistributedDataParallel:
 
 def hide_experts(model: nn.Module) -> None:
     """Keep DDP from overwriting every rank's experts with those of the first."""
-    names = set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
     sharded = {p for experts, _ in sharded_experts(model).values() for p in experts.parameters()}
-    names |= {name for name, p in model.named_parameters(remove_duplicate=False) if p in sharded}
-    model._ddp_params_and_buffers_to_ignore = sorted(names)  # type: ignore[assignment]
+    named = model.named_parameters(remove_duplicate=False)
+    internals.hide_from_ddp(model, (name for name, p in named if p in sharded))
 
 
 def check_unwrapped(model: nn.Module) -> None:
@@ -121,7 +119,7 @@ class _Reducer:
         self, wrapper: nn.Module, groups: dict[nn.Parameter, dist.ProcessGroup], at_end: bool
     ) -> None:
         self._wrapper, self._groups, self._at_end = weakref.ref(wrapper), groups, at_end
-        self._armed = self._queued = False
+        self._wants_sync = self._queued = False
         self._works: list[Any] = []
         if not groups:
             return
@@ -134,9 +132,9 @@ class _Reducer:
     def _after_forward(self, wrapper: Any, args: Any, output: Any) -> None:
         if not torch.is_grad_enabled():
             return
-        self._armed, self._queued = wrapper.require_backward_grad_sync, False
+        self._wants_sync, self._queued = wrapper.require_backward_grad_sync, False
         if self._at_end:
-            tensors = [tensor for tensor in _find_tensors(output) if tensor.requires_grad]
+            tensors = [tensor for tensor in internals.ddp_outputs(output) if tensor.requires_grad]
             if not tensors:
                 raise ValueError(
                     "ddp found no tensor with a gradient in the model's output; return tensors, "
@@ -147,13 +145,13 @@ class _Reducer:
 
     def _on_gradient(self, tensor: Any) -> None:
         # DDP decides in forward, and pipeline schedules in backward. Averaging twice is harmless.
-        if not (self._armed or getattr(self._wrapper(), "require_backward_grad_sync", False)):
+        if not (self._wants_sync or getattr(self._wrapper(), "require_backward_grad_sync", False)):
             return
         if not self._at_end:
             self._average(tensor)
         if not self._queued:
             self._queued = True
-            after_backward(self._finish)
+            internals.after_backward(self._finish)
 
     def _average(self, parameter: Any) -> None:
         group = self._groups[parameter]

@@ -9,17 +9,21 @@ from torch import Tensor
 
 from moe_core import Routing, checks
 from moe_torch.distributed import replicated
-from moe_torch.distributed.itinerary import Leg, plan_legs, plan_stages
-from moe_torch.distributed.links import start, wait
+from moe_torch.distributed.dispatch_plan import DispatchPlan, plan_dispatch, plan_stages
+from moe_torch.distributed.exchanges import start, wait
 from moe_torch.distributed.sharding import ExpertSharding
 from moe_torch.layers.dispatch import LocalExperts
 from moe_torch.layers.experts import MLPExperts
 from moe_torch.layers.profiling import stage
-from moe_torch.ops.operands import compute_dtype
+from moe_torch.ops.tensors import compute_dtype
 
 # An attribute of the experts, if FSDP shards them: ``scope(function, *tensors)`` runs a function
 # as one forward of theirs, so that all chunks share one all-gather and one reduce-scatter.
 SCOPE = "_as_one_forward"
+
+_start_dispatch, _wait_dispatch = stage("dispatch")(start), stage("dispatch")(wait)
+_start_combine, _wait_combine = stage("combine")(start), stage("combine")(wait)
+_join, _gather = stage("combine")(torch.cat), stage("combine")(replicated.gather)
 
 
 class ParallelDispatcher:
@@ -39,23 +43,25 @@ class ParallelDispatcher:
         max_rows: int | None,
         shared: Callable[[Tensor], Tensor] | None,
     ) -> tuple[Tensor, Tensor | None]:
-        beside = _Beside(shared, x)
-        x, weights, legs, sizes = stage("dispatch", self._prepare, x, routing, max_rows)
+        overlap = _SharedOverlap(shared, x)
+        x, weights, plans, sizes = self._prepare(x, routing, max_rows)
         scope = getattr(self.experts, SCOPE, None)
 
         def run(x: Tensor, weights: Tensor) -> Tensor:
             compute = experts if scope is None else self._unhooked
-            parts = stage("dispatch", _split, x, weights, sizes)
-            trips = [_trip(*part, leg, compute) for part, leg in zip(parts, legs, strict=True)]
+            parts = _split(x, weights, sizes)
+            chunks = [
+                _run_chunk(*part, plan, compute) for part, plan in zip(parts, plans, strict=True)
+            ]
             with self.sharding.casting_once():
-                outputs = _interleave(trips, beside.start)
-            return outputs[0] if len(outputs) == 1 else stage("combine", torch.cat, outputs)
+                outputs = _interleave(chunks, overlap.start)
+            return outputs[0] if len(outputs) == 1 else _join(outputs)
 
         y = run(x, weights) if scope is None else scope(run, x, weights)
         if (dim := self.layout.replicated_dim) is not None:
             tokens = len(routing.indices)
-            y = stage("combine", replicated.gather, y, tokens, self.layout.mesh[dim])
-        return y, beside.finish()
+            y = _gather(y, tokens, self.layout.mesh[dim])
+        return y, overlap.finish()
 
     def sum_counts(self, counts: Tensor) -> Tensor:
         if self.layout.batches is None:
@@ -64,9 +70,10 @@ class ParallelDispatcher:
         dist.all_reduce(total, group=self.layout.batches.get_group())
         return total.to(counts.device)
 
+    @stage("dispatch")
     def _prepare(
         self, x: Tensor, routing: Routing, max_rows: int | None
-    ) -> tuple[Tensor, Tensor, list[Leg], list[int]]:
+    ) -> tuple[Tensor, Tensor, list[DispatchPlan], list[int]]:
         x = x.to(compute_dtype(x))
         weights = routing.weights.to(checks.wide_dtype(x.dtype))
         indices = checks.checked_indices(routing.indices, self.experts.num_experts)
@@ -75,55 +82,61 @@ class ParallelDispatcher:
                 replicated.take_slice(t, self.layout.mesh[dim]) for t in (x, weights, indices)
             )
         sizes = [(len(x) + i) // self.chunks for i in range(self.chunks)]
-        legs, needs = plan_legs(self.stages, x, Routing(weights, indices), sizes, max_rows)
+        plans, needs = plan_dispatch(self.stages, x, Routing(weights, indices), sizes, max_rows)
         if needs.x and not x.requires_grad:
             x = x.detach().requires_grad_()
         if needs.weights and not weights.requires_grad:
             weights = weights.detach().requires_grad_()
-        return x, weights, legs, sizes
+        return x, weights, plans, sizes
 
+    @stage("experts")
     def _unhooked(self, x: Tensor, routing: Routing, max_rows: int | None) -> Tensor:
-        forward = functools.partial(self.experts.forward, max_rows=max_rows)
-        return stage("experts", forward, x, routing)
+        return self.experts.forward(x, routing, max_rows=max_rows)
 
 
+@stage("dispatch")
 def _split(x: Tensor, weights: Tensor, sizes: list[int]) -> list[tuple[Tensor, Tensor]]:
     if len(sizes) == 1:
         return [(x, weights)]
     return list(zip(x.split(sizes), weights.split(sizes), strict=True))
 
 
-def _trip(
-    x: Tensor, weights: Tensor, leg: Leg, experts: LocalExperts
+@stage("dispatch")
+def _keep_local(weights: Tensor, indices: Tensor) -> Tensor:
+    return weights.masked_fill(indices < 0, 0)
+
+
+def _run_chunk(
+    x: Tensor, weights: Tensor, plan: DispatchPlan, experts: LocalExperts
 ) -> Generator[None, None, Tensor]:
     """One chunk's way to the experts and back. Pauses whenever it has started a transfer."""
-    for link in leg.links:
-        transfers = [stage("dispatch", start, t, link.spread, link.collect) for t in (x, weights)]
+    for exchange in plan.exchanges:
+        transfers = [_start_dispatch(t, exchange.dispatch, exchange.combine) for t in (x, weights)]
         yield
-        x, weights = (stage("dispatch", wait, transfer) for transfer in transfers)
-    weights = stage("dispatch", Tensor.masked_fill, weights, leg.indices < 0, 0)
-    x = experts(x, Routing(weights, leg.indices), leg.slots)
-    for link in reversed(leg.links):
-        transfer = stage("combine", start, x, link.collect, link.spread)
+        x, weights = (_wait_dispatch(transfer) for transfer in transfers)
+    weights = _keep_local(weights, plan.indices)
+    x = experts(x, Routing(weights, plan.indices), plan.slots)
+    for exchange in reversed(plan.exchanges):
+        transfer = _start_combine(x, exchange.combine, exchange.dispatch)
         yield
-        x = stage("combine", wait, transfer)
+        x = _wait_combine(transfer)
     return x
 
 
 def _interleave(
-    trips: list[Generator[None, None, Tensor]], idle: Callable[[], None]
+    chunks: list[Generator[None, None, Tensor]], idle: Callable[[], None]
 ) -> list[Tensor]:
-    """Advance the trips, each a step behind the one before; run ``idle`` before the first wait.
+    """Advance the chunks, each a step behind the one before; run ``idle`` before the first wait.
 
     Later chunks go first in each round, so their transfers are under way during a product.
     """
     outputs: list[Tensor] = []
     started = 0
-    while len(outputs) < len(trips):
+    while len(outputs) < len(chunks):
         started += 1
-        for trip in reversed(trips[len(outputs) : started]):
+        for chunk in reversed(chunks[len(outputs) : started]):
             try:
-                next(trip)
+                next(chunk)
             except StopIteration as end:
                 outputs.append(end.value)
         if started == 1:
@@ -131,7 +144,7 @@ def _interleave(
     return outputs
 
 
-class _Beside:
+class _SharedOverlap:
     """Runs the shared expert while tokens travel; on a GPU, on a stream of its own."""
 
     def __init__(self, shared: Callable[[Tensor], Tensor] | None, x: Tensor) -> None:

@@ -11,15 +11,17 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from moe_core import checks
+from moe_torch import internals
 from moe_torch.distributed.agreement import check_same, together
 from moe_torch.distributed.buffers import note_meta_buffers
 from moe_torch.distributed.data_parallel import REDUCER, hide_experts
 from moe_torch.distributed.dispatcher import ParallelDispatcher
 from moe_torch.distributed.layout import Layout, check_mesh, merge, size_of
 from moe_torch.distributed.replicas import broadcast_state
-from moe_torch.distributed.replicated import Lockstep
-from moe_torch.distributed.sharding import ExpertSharding
+from moe_torch.distributed.replicated import SharedSeed
+from moe_torch.distributed.sharding import ExpertSharding, split_dim
 from moe_torch.distributed.state_dict import refuse_foreign_shards
+from moe_torch.layers.dispatch import Dim
 from moe_torch.layers.experts import MLPExperts
 from moe_torch.layers.policy import RoutingPolicy
 from moe_torch.layers.sparse_mlp import SparseMLP
@@ -96,7 +98,7 @@ def parallelize(
             layer._policy.ledger.dispatcher = layer._dispatcher
         layer.register_forward_pre_hook(_refuse_plain_wrappers)
         if replicated_dim is not None:
-            Lockstep(layer, mesh[replicated_dim])
+            SharedSeed(layer, mesh[replicated_dim])
     hide_experts(model)
     note_meta_buffers(model)
     refuse_foreign_shards(
@@ -163,23 +165,22 @@ def _check_fit(
             f"the {ranks} ranks of expert_dims={dims} do not divide the {experts.num_experts} "
             f"experts of {name}"
         )
-    split = ["intermediate_size"] + ["hidden_size"] * (experts.down_proj_bias is not None)
-    for size in split:
-        if getattr(experts, size) % parts:
-            raise ValueError(
-                f"the {parts} ranks of tensor_dim={tensor_dim!r} do not divide "
-                f"{size}={getattr(experts, size)} of {name}"
-            )
     if experts.adapter is not None and tensor_dim is not None:
         raise ValueError(
             f"{name} has an adapter, and adapters do not work with tensor_dim={tensor_dim!r}; "
             "name that dimension in expert_dims instead"
         )
-    own = {f"{projection}{end}" for projection in experts._projections for end in ("", "_bias")}
-    for key, parameter in experts.named_parameters():
-        stacked = key.startswith("adapter.") and parameter.shape[:1] == (experts.num_experts,)
-        if key not in own and not stacked:
+    declared = experts._dims
+    for key, _ in experts.named_parameters():
+        if key not in declared:
             raise ValueError(f"{name}.experts has the parameter {key}, which cannot be sharded")
+        own = declared[key]
+        size = "hidden_size" if own[split_dim(own)] is Dim.HIDDEN else "intermediate_size"
+        if getattr(experts, size) % parts:
+            raise ValueError(
+                f"the {parts} ranks of tensor_dim={tensor_dim!r} do not divide "
+                f"{size}={getattr(experts, size)} of {name}"
+            )
 
 
 def _settings(layers: dict[str, SparseMLP]) -> dict[str, Any]:
@@ -201,13 +202,13 @@ def _settings(layers: dict[str, SparseMLP]) -> dict[str, Any]:
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _refuse_plain_wrappers(layer: Any, args: Any) -> None:
     """They would leave the experts' gradients unreduced, or the others' reduced too little."""
-    active = DistributedDataParallel._get_active_ddp_module()
+    active = internals.active_ddp()
     if active is not None and not hasattr(active, REDUCER):
         raise ValueError(
             "DistributedDataParallel does not reduce sharded experts; wrap the model with "
             "moe_torch.distributed.ddp instead"
         )
-    managed = any(getattr(m, "_is_fsdp_managed_module", False) for m in layer.modules())
+    managed = any(map(internals.is_fsdp_managed, layer.modules()))
     if managed and layer.experts._sharding.wrapper != "fsdp":
         raise ValueError(
             "fully_shard would not average over the ranks that share the experts; shard the model "

@@ -15,6 +15,8 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.tensor import DTensor, Shard
 
+from moe_torch import internals
+from moe_torch.distributed.buffers import note_meta_buffers
 from moe_torch.distributed.data_parallel import check_covers, check_unwrapped
 from moe_torch.distributed.dispatcher import SCOPE, ParallelDispatcher
 from moe_torch.distributed.layout import Layout
@@ -57,6 +59,7 @@ def fsdp(
     if sharded & set(ignored := kwargs.get("ignored_params") or ()):
         raise ValueError("ignored_params holds experts, whose gradients nothing would then reduce")
     sync_parameters(model)
+    note_meta_buffers(model)
 
     policy: MixedPrecisionPolicy = kwargs.get("mp_policy") or MixedPrecisionPolicy()
     # Routing weights stay in fp32, and the enclosing unit has cast the tokens.
@@ -86,16 +89,8 @@ def fsdp(
 
 def holds_back_gradients(model: nn.Module) -> bool:
     """Whether FSDP is accumulating gradients, which no parameter's ``grad`` then shows."""
-    for module in model.modules():
-        if not isinstance(module, FSDPModule):
-            continue
-        state: Any = module._get_fsdp_state()
-        groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-        for parameter in (p for group in groups if group is not None for p in group.fsdp_params):
-            grad = getattr(getattr(parameter, "_unsharded_param", None), "grad", None)
-            if grad is not None or parameter.unsharded_accumulated_grad is not None:
-                return True
-    return False
+    units = (module for module in model.modules() if isinstance(module, FSDPModule))
+    return any(map(internals.fsdp_holds_gradients, units))
 
 
 def _checked_units(model: nn.Module, units: Iterable[Any]) -> list[nn.Module]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from moe_core import checks
+from moe_torch import internals
 from moe_torch.distributed.replicas import reshard
 from moe_torch.layers.experts import MLPExperts
 from moe_torch.layers.initialization import local_part
@@ -101,7 +102,7 @@ def clip_grad_norm_(
     factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
     for place, dtype in dict.fromkeys((grad.device, grad.dtype) for grad in grads):
         alike = [grad for grad in grads if (grad.device, grad.dtype) == (place, dtype)]
-        torch._foreach_mul_(alike, factor.to(place))
+        internals.multiply_(alike, factor.to(place))
     return total
 
 
@@ -109,7 +110,7 @@ def _norm(
     parts: list[Tensor], groups: tuple[dist.ProcessGroup, ...], order: float, like: Tensor
 ) -> Tensor:
     parts = [part for part in parts if part.numel()]
-    norms = torch._foreach_norm(parts, order, dtype=like.dtype) if parts else [like]
+    norms = internals.norms(parts, order, like.dtype) if parts else [like]
     norm: Tensor = torch.linalg.vector_norm(torch.stack([n.to(like.device) for n in norms]), order)
     for group in groups:
         # Gathered, as a reduction with MAX can lose a NaN.

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from moe_core import checks
+from moe_torch import internals
 from moe_torch.distributed.agreement import check_same, together
 
 
@@ -39,7 +40,7 @@ class Layout:
         self.experts = merge(mesh, expert_dims) if expert_dims else None
         parts = [] if self.experts is None else [self.experts]
         parts += [] if tensor_dim is None else [mesh[tensor_dim]]
-        self.weights = parts[0] if len(parts) == 1 else DeviceMesh._concatenate(parts)
+        self.weights = parts[0] if len(parts) == 1 else internals.join_meshes(parts)
         self.gradient_factor = size_of(mesh, [replicated_dim]) / self.weights.size()
 
     def _several(self, names: Sequence[str]) -> DeviceMesh | None:
@@ -57,7 +58,8 @@ def merge(mesh: DeviceMesh, names: Sequence[str]) -> DeviceMesh:
     wide = tuple(n for n in mesh.mesh_dim_names or () if n in names and size_of(mesh, [n]) > 1)
     if len(wide) <= 1:
         return mesh[(wide or names)[0]]
-    return mesh[wide]._flatten("+".join(wide))
+    flat: DeviceMesh = internals.flatten_mesh(mesh[wide], "+".join(wide))
+    return flat
 
 
 def check_mesh(mesh: DeviceMesh) -> None:

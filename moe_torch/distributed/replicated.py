@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from moe_torch.distributed.links import AllGather, Arrival, start, wait
+from moe_torch.distributed.exchanges import AllGather, Pending, start, wait
 
 
 def take_slice(tokens: Tensor, mesh: DeviceMesh) -> Tensor:
@@ -28,16 +28,16 @@ class _Slices:
     def __init__(self, tokens: int, mesh: DeviceMesh) -> None:
         self._tokens, self._step, self._mesh = tokens, -(-tokens // mesh.size()), mesh
 
-    def take(self, whole: Tensor) -> Arrival:
+    def take(self, whole: Tensor) -> Pending:
         first = self._mesh.get_local_rank() * self._step
         return lambda: whole[first : first + self._step].detach()
 
-    def join(self, rows: Tensor) -> Arrival:
-        arrival = AllGather(self._mesh.get_group(), len(rows), self._step).spread(rows)
-        return lambda: arrival()[: self._tokens].detach()
+    def join(self, rows: Tensor) -> Pending:
+        pending = AllGather(self._mesh.get_group(), len(rows), self._step).dispatch(rows)
+        return lambda: pending()[: self._tokens].detach()
 
 
-class Lockstep:
+class SharedSeed:
     """Hooks that make the ranks of ``mesh`` draw the same random numbers inside a layer.
 
     A slice's gradient comes from the rank that routed it, so it is right on the others only if
@@ -57,8 +57,8 @@ class Lockstep:
             return  # The layer says what is wrong.
         seed = int(torch.randint(2**62, (), device="cpu")) if layer.training else 0
         mine = torch.tensor([[x.shape[:-1].numel(), seed]], device="cpu")
-        link = AllGather(self._mesh.get_group(), 1, 1)
-        counts, seeds = link.spread(mine.to(x.device, non_blocking=True))().T.tolist()
+        exchange = AllGather(self._mesh.get_group(), 1, 1)
+        counts, seeds = exchange.dispatch(mine.to(x.device, non_blocking=True))().T.tolist()
         if len(set(counts)) > 1:
             raise ValueError(
                 f"the ranks along replicated_dim must hold the same tokens, but have {counts} of "

@@ -10,11 +10,9 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.nn import functional
 
 from moe_torch.distributed.layout import Layout, size_of
+from moe_torch.layers.dispatch import Dim
 from moe_torch.layers.experts import MLPExperts
-from moe_torch.ops.operands import compute_dtype
-
-# The one parameter without a width. Under tensor_dim each rank adds its share of the columns.
-_OUTPUT_BIAS = "down_proj_bias"
+from moe_torch.ops.tensors import compute_dtype
 
 
 class ExpertSharding:
@@ -33,16 +31,13 @@ class ExpertSharding:
         self._experts = range(first, first + held)
         self.wrapper: str | None = None
         self.dtype: torch.dtype | None = None
-        self.folded: dict[str, int] = {}
-        self._widths: dict[str, int] = {}
+        self._dims = experts._dims
         self._casts: dict[str, Tensor] | None = None
-        if layout.tensor_dim is None:
-            return
-        w_in, w_out = experts._projections
-        rows, columns = (2, 1) if experts.transposed else (1, 2)
-        self._widths = {w_in: rows, f"{w_in}_bias": 1, w_out: columns, _OUTPUT_BIAS: 1}
-        if experts.gated and not experts.interleaved:
-            self.folded = {w_in: rows, f"{w_in}_bias": 1}
+        self.folded = {
+            name: dims.index(Dim.GATE_THEN_UP)
+            for name, dims in self._dims.items()
+            if layout.tensor_dim is not None and Dim.GATE_THEN_UP in dims and Dim.RANK not in dims
+        }
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy of the model is outside the original's DDP.
@@ -61,11 +56,14 @@ class ExpertSharding:
         part: Tensor = parameter.to_local()
         value = self._cast(name, part.detach())
         # The matrices' gradients come fresh from a product, so nothing else can see them.
-        fresh, factor = name.endswith("_proj"), self.layout.gradient_factor
-        part = _Read.apply(part, value, factor, fresh)  # type: ignore[no-untyped-call]
+        dims, factor = self._dims[name], self.layout.gradient_factor
+        fresh = len(dims) == 3 and Dim.RANK not in dims
+        part = _ScaledCast.apply(part, value, factor, fresh)  # type: ignore[no-untyped-call]
         if (dim := self.folded.get(name)) is not None:
             return part.flatten(dim, dim + 1)
-        if name == _OUTPUT_BIAS and (tensor_dim := self.layout.tensor_dim) is not None:
+        tensor_dim = self.layout.tensor_dim
+        if tensor_dim is not None and dims[split_dim(dims)] is Dim.HIDDEN:
+            # Each rank adds its share of the output's columns.
             before = self.layout.mesh.get_local_rank(tensor_dim) * part.shape[1]
             return functional.pad(part, (before, parameter.shape[1] - before - part.shape[1]))
         return part
@@ -111,7 +109,7 @@ class ExpertSharding:
         if name in self.folded:
             whole = whole.unflatten(self.folded[name], (2, -1))
         if self.layout.tensor_dim is not None:
-            dims.append(self._widths[name] + (name in self.folded))
+            dims.append(split_dim(self._dims[name]) + (name in self.folded))
         part = whole
         for axis, dim in enumerate(dims):
             part = part.chunk(mesh.size(axis), dim)[mesh.get_local_rank(axis)]
@@ -119,7 +117,7 @@ class ExpertSharding:
         return DTensor.from_local(part, mesh, [Shard(dim) for dim in dims], run_check=False)
 
 
-class _Read(torch.autograd.Function):
+class _ScaledCast(torch.autograd.Function):
     """``value``, which is ``part`` or a cast of it, with a scaled gradient and no copy."""
 
     @staticmethod
@@ -134,6 +132,11 @@ class _Read(torch.autograd.Function):
             in_place = ctx.fresh and grad.is_contiguous() and not torch.is_grad_enabled()
             grad = grad.mul_(ctx.factor) if in_place else grad * ctx.factor
         return grad, None, None, None
+
+
+def split_dim(dims: tuple[Dim, ...]) -> int:
+    """The dimension that ``tensor_dim`` cuts: the width, or else the hidden size."""
+    return next(dims.index(dim) for dim in (Dim.GATE_THEN_UP, Dim.WIDTH, Dim.HIDDEN) if dim in dims)
 
 
 def sharded_experts(model: nn.Module) -> dict[str, tuple[MLPExperts, ExpertSharding]]:

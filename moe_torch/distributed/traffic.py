@@ -5,7 +5,8 @@ from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from moe_torch.internals import TorchDispatchMode
 
 
 class Traffic(TorchDispatchMode):

@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from moe_torch import internals
 from moe_torch.hf.saving import check_stock_routing, read_tensors, write_tensors
-from moe_torch.layers.experts import MLPExperts
+from moe_torch.layers.experts import SIDES, MLPExperts
 from moe_torch.layers.lora import (
-    SIDES,
     LowRankAdapter,
     Size,
     check_whole,
@@ -31,7 +31,6 @@ _Loaded = dict[str, tuple[Size, Tensor, Tensor]]
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 def save_lora(
@@ -60,7 +59,7 @@ def save_lora(
         name = _stock_name(name)
         present = [side for side in SIDES if side in adapter.sizes]
         for side, key in zip(present, _keys(name, len(present)), strict=True):
-            sizes[f"{name}.{experts._projections[SIDES.index(side)]}"] = adapter.sizes[side]
+            sizes[f"{name}.{experts._names[SIDES.index(side)]}"] = adapter.sizes[side]
             a, b = (_whole(factor) for factor in adapter.pair(side))
             tensors[f"{key}.lora_A.weight"] = a.flatten(0, 1)
             tensors[f"{key}.lora_B.weight"] = b.permute(1, 2, 0).flatten(1)
@@ -143,8 +142,8 @@ def _unwrapped(model: nn.Module) -> nn.Module:
     while isinstance(model, nn.Module):
         if isinstance(model, nn.parallel.DistributedDataParallel):
             model = model.module
-        elif "_orig_mod" in model._modules:
-            model = model.get_submodule("_orig_mod")
+        elif (inner := internals.uncompiled(model)) is not model:
+            model = inner
         else:
             break
     return model
@@ -153,7 +152,7 @@ def _unwrapped(model: nn.Module) -> nn.Module:
 def _stock_name(name: str) -> str:
     if not name:
         raise ValueError("PEFT's format cannot hold bare experts; pass the layer around them")
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS).removeprefix(_PREFIX)
+    return internals.plain_name(name).removeprefix(_PREFIX)
 
 
 def _keys(name: str, count: int) -> list[str]:
@@ -250,7 +249,7 @@ def _take(
     name, targets = _stock_name(name), config.get("target_parameters") or []
     targeted = {
         side: parameter
-        for side, parameter in zip(SIDES, experts._projections, strict=True)
+        for side, parameter in zip(SIDES, experts._names, strict=True)
         if any(f".{name}.{parameter}".endswith(f".{target}") for target in targets)
     }
     loaded: _Loaded = {}

@@ -1,16 +1,16 @@
 """``experts_implementation="moe_torch"``."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from moe_core import Routing
-from moe_torch.hf.native import gating_of, weights_of
-from moe_torch.ops.backend import ExpertWeights
-from moe_torch.ops.composed import compose
-from moe_torch.ops.grouped import grouped_linear
-from moe_torch.ops.mlp import expert_mlp
+from moe_torch.hf.native import gating_of, names_of, projections_of
+from moe_torch.ops.activations import WholeActivation
+from moe_torch.ops.mlp import check_projections, run_experts
+from moe_torch.ops.spec import Spec
 
 
 def register() -> None:
@@ -37,43 +37,25 @@ def experts_forward(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     """Stand in for the ``forward`` of a native experts module."""
-    weights = weights_of(module)
+    up, down = projections_of(module)
+    x = hidden_states.to(up.data.dtype)
+    check_projections(x, up, down, module.has_gate, names_of(module))
     # transformers marks an empty slot by an index past the last expert.
-    indices = top_k_index.masked_fill(top_k_index >= weights.w_in.shape[0], -1)
-    routing = Routing(top_k_weights, indices)
-    x = hidden_states
-    if x.dtype != weights.w_in.dtype:
-        x = x.to(weights.w_in.dtype)
-    gating = gating_of(module)
-    if gating is None or getattr(module, "has_post_expert_norm", False):
-        y = _composed(module, x, routing, weights)
-    else:
-        y = expert_mlp(
-            x,
-            routing,
-            weights.w_in,
-            weights.w_out,
-            b_in=weights.b_in,
-            b_out=weights.b_out,
-            activation=gating[0],
-            gated=module.has_gate,
-            interleaved=gating[1],
-        )
+    indices = top_k_index.masked_fill(top_k_index >= up.data.shape[0], -1)
+    y = run_experts(x, Routing(top_k_weights, indices), up, down, _spec(module))
     return y.to(hidden_states.dtype)
 
 
-def _composed(module: Any, x: Tensor, routing: Routing, weights: ExpertWeights) -> Tensor:
-    """Our grouped products around the module's own gate and norm."""
-    num_experts = weights.w_in.shape[0]
+def _spec(module: Any) -> Spec:
+    """A gate that we do not know, and a norm, stay the module's own."""
+    activation, interleaved = gating_of(module) or (WholeActivation(module._apply_gate), False)
+    normed = getattr(module, "has_post_expert_norm", False)
+    epilogue = partial(_normalize, module) if normed else None
+    return Spec(activation, module.has_gate, interleaved, epilogue=epilogue)
 
-    def mlp(rows: Tensor, counts: Tensor) -> Tensor:
-        h = grouped_linear(rows, weights.w_in, counts, weights.b_in)
-        a = module._apply_gate(h) if module.has_gate else module.act_fn(h)
-        out = grouped_linear(a, weights.w_out, counts, weights.b_out)
-        if getattr(module, "has_post_expert_norm", False):
-            positions = torch.arange(rows.shape[0], device=rows.device)
-            owners = torch.bucketize(positions, counts.cumsum(0), right=True)
-            out = module._apply_post_expert_norm(out, owners.clamp(max=num_experts - 1))
-        return out
 
-    return compose(x, routing, num_experts, mlp).view(x.shape)
+def _normalize(module: Any, rows: Tensor, counts: Tensor) -> Tensor:
+    positions = torch.arange(rows.shape[0], device=rows.device)
+    owners = torch.bucketize(positions, counts.cumsum(0), right=True)
+    normed: Tensor = module._apply_post_expert_norm(rows, owners.clamp(max=counts.shape[0] - 1))
+    return normed

@@ -1,24 +1,25 @@
 """The ``SparseMLP`` that takes a native block's place."""
 
-from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from moe_core import Routing, checks
+from moe_torch import internals
 from moe_torch.hf.families import Family, stock_name
 from moe_torch.hf.native import activation_of
 from moe_torch.hf.padding import MaskCarrier
 from moe_torch.layers.dispatch import LocalDispatcher
 from moe_torch.layers.experts import MLPExperts
 from moe_torch.layers.initialization import initialize, weight_std
-from moe_torch.layers.policy import BIAS_NAME, RoutingPolicy
+from moe_torch.layers.policy import BIAS_NAME, RoutingPolicy, keeping_fp32
+from moe_torch.layers.profiling import stage
 from moe_torch.layers.shared import lean_mlp
 from moe_torch.layers.sparse_mlp import SparseMLP
 
 
-class ConvertedBlock(SparseMLP):
+class ConvertedBlock(SparseMLP, internals.CastAwareModule):
     """Keeps the native children, under their names and in their order, except for the experts."""
 
     experts: MLPExperts
@@ -47,9 +48,9 @@ class ConvertedBlock(SparseMLP):
     def forward(self, hidden_states: Tensor, mask: Tensor | None = None) -> Any:
         """As the native block; ``mask[...]`` defaults to the model's ``attention_mask``."""
         x, delivered = hidden_states, self._carrier.take()
-        checks.check_floating("x", x)
+        checks.check_floating("hidden_states", x)
         if x.shape[-1] != (hidden := self._hidden_size):
-            checks.check_shape("x", x, (*x.shape[:-1], hidden), "with hidden_size last")
+            checks.check_shape("hidden_states", x, (*x.shape[:-1], hidden), "with hidden_size last")
         if mask is None and delivered is not None:
             mask = delivered.to(x.device)
         if self.training and self.jitter_noise > 0:  # Mixtral's also reaches the experts.
@@ -58,7 +59,7 @@ class ConvertedBlock(SparseMLP):
 
     @property
     def _router(self) -> Any:
-        return self._modules[self._family.gate]
+        return getattr(self, self._family.gate)
 
     @property
     def _policy(self) -> RoutingPolicy:
@@ -74,6 +75,10 @@ class ConvertedBlock(SparseMLP):
         """Whether there is a selection bias that the native router knows nothing of."""
         return not self._family.has_bias and self._policy.rules.bias_rate is not None
 
+    def _checked_input(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        return x  # Padding is computed as the native block computes it.
+
+    @stage("route")
     def _route(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Routing]:
         router, policy, tokens = self._router, self._policy, x.shape[:-1]
         logits, weights, indices = router(x.reshape(-1, x.shape[-1]))
@@ -87,37 +92,22 @@ class ConvertedBlock(SparseMLP):
         if policy.max_rows(1) is not None:  # A capacity needs slots best first, and no padding.
             return report, policy(logits, router, mask)
         proposal = None if self._has_foreign_bias else native
-        tape = policy.tape
-        watched = torch.is_grad_enabled() or tape.recordings or tape.replaying is not None
-        if mask is None or not (watched or policy.training):  # Decoding has no use for the mask.
-            return report, policy(logits, router, None, proposal)
+        if not (torch.is_grad_enabled() or policy.training or policy.recorder.is_active):
+            mask = None  # Decoding has no use for it.
         # Padding counts nowhere, yet is computed as before: its last logits can enter the loss.
-        real = checks.checked_mask(mask, "x", x)
-        chosen = policy(logits, router, real, proposal)
-        if proposal is None:
-            native = policy.rules.choose(logits, getattr(router, BIAS_NAME), None, False, None)
-        pairs = zip(chosen, native, strict=True)
-        return report, Routing(*(torch.where(real[..., None], new, old) for new, old in pairs))
+        return report, policy(logits, router, mask, proposal, route_padding=True)
 
     def _shared(self, x: Tensor) -> Tensor:
         family = self._family
-        mlp: Any = self._modules[family.shared or ""]
-        gate = self._modules.get(family.shared_gate or "")
-        plain = not (mlp._forward_hooks or mlp._forward_pre_hooks or "forward" in vars(mlp))
+        mlp: Any = getattr(self, family.shared or "")
+        gate = internals.child(self, family.shared_gate or "")
+        plain = not (internals.hooks_of(mlp) or "forward" in vars(mlp))
         if torch.is_grad_enabled() and plain and stock_name(mlp) == f"{family.prefix}MLP":
             activation = activation_of(mlp.act_fn)
             return lean_mlp(x, mlp.gate_proj, mlp.up_proj, mlp.down_proj, activation, gate)
         y: Tensor = mlp(x) if gate is None else gate(x).sigmoid() * mlp(x)
         return y
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+    def _intercept_cast(self, cast: internals.Cast) -> internals.Cast:
         moving = self._policy.rules.bias_rate is not None
-        bias = getattr(self._router, BIAS_NAME) if moving else None
-
-        def convert(tensor: Tensor) -> Tensor:
-            result = fn(tensor)
-            # In bf16, steps of 0.001 vanish from a bias near 1.
-            narrowed = tensor is bias and result.dtype != tensor.dtype
-            return tensor.to(result.device, torch.float32) if narrowed else result
-
-        return super()._apply(convert, recurse)  # type: ignore[no-any-return,no-untyped-call]
+        return keeping_fp32(cast, getattr(self._router, BIAS_NAME) if moving else None)

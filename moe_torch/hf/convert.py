@@ -8,10 +8,11 @@ import torch
 from torch import nn
 
 from moe_core import checks
+from moe_torch import internals
 from moe_torch.hf import padding
 from moe_torch.hf.block import ConvertedBlock
 from moe_torch.hf.families import FAMILIES, Family, stock_name
-from moe_torch.hf.native import gating_of, uses_interface, weights_of
+from moe_torch.hf.native import gating_of, projections_of, uses_interface
 from moe_torch.hf.saving import GuardedSave
 from moe_torch.layers.experts import MLPExperts
 from moe_torch.layers.policy import BIAS_NAME, RoutingPolicy, policy_of
@@ -88,7 +89,7 @@ def replace_moe_layer(model: Model, **options: Unpack[Options]) -> Model:
     plans = {block: _plan(name, block, options) for name, block in blocks.items()}
     converted = {block: _carry_out(plan) for block, plan in plans.items()}
     for parent in list(model.modules()):
-        for name, child in list(parent._modules.items()):
+        for name, child in internals.children(parent).items():
             if child in converted:
                 setattr(parent, name, converted[child])
     _connect(model)
@@ -124,7 +125,7 @@ class _Plan(NamedTuple):
 def _is_block(module: nn.Module) -> bool:
     if isinstance(module, SparseMLP):
         return isinstance(module, ConvertedBlock)
-    children = module._modules
+    children = internals.children(module)
     if any(uses_interface(child) for child in module.children()):
         return True
     return "experts" in children or {"router", "input_linear"} <= children.keys()
@@ -166,7 +167,7 @@ def _carry_out(plan: _Plan) -> ConvertedBlock:
     layer, rules, recompute, settings = plan
     router, experts = layer._router, layer.experts
     if policy_of(router) is None:
-        router.policy = RoutingPolicy(rules, router.weight.device).train(router.training)
+        router.policy = RoutingPolicy(rules, router).train(router.training)
     router.policy.rules = rules
     if rules.bias_rate is not None:
         bias = getattr(router, BIAS_NAME, None)
@@ -226,12 +227,11 @@ def _obstacle(module: nn.Module) -> str | None:
         return "is offloaded"
     if "forward" in vars(module) and placement is None:
         return "has a replaced forward"
-    hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-    return "has hooks" if any(getattr(module, kind) for kind in hooks) else None
+    return "has hooks" if internals.hooks_of(module) else None
 
 
 def _share_experts(native: Any) -> MLPExperts:
-    num_experts, hidden_size, width = weights_of(native).w_out.shape
+    num_experts, hidden_size, width = projections_of(native)[1].data.shape
     activation, interleaved = gating_of(native) or ("silu", False)
     experts = MLPExperts(
         num_experts,
@@ -263,7 +263,7 @@ def _connect(model: nn.Module) -> None:
         vars(module).update(
             save_pretrained=GuardedSave(module), _init_weights=partial(_init_weights, module)
         )
-        layers = module._modules.get("layers")
+        layers = internals.child(module, "layers")
         if isinstance(layers, nn.ModuleList) and all(hasattr(x, "self_attn") for x in layers):
             carrier = padding.connect(module)
             for block in layers.modules():

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from moe_core import expert_counts
 from moe_torch.hf.backend import register
-from moe_torch.hf.native import uses_interface, weights_of
+from moe_torch.hf.native import projections_of, uses_interface
 
 
 def load_model(name: str, dtype: str, device: str) -> tuple[Any, Any]:
@@ -37,7 +37,9 @@ def count_choices(model: nn.Module) -> Iterator[dict[str, Tensor]]:
     counts = {}
     with ExitStack() as hooks:
         for name, module in _experts(model).items():
-            total = torch.zeros(weights_of(module).w_in.shape[0], dtype=torch.int64, device="cpu")
+            total = torch.zeros(
+                len(projections_of(module)[0].data), dtype=torch.int64, device="cpu"
+            )
             counts[name.removesuffix(".experts")] = total
             hook = module.register_forward_pre_hook(partial(_add, total), with_kwargs=True)
             hooks.enter_context(hook)

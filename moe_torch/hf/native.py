@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from moe_torch.ops.activations import Activation, ClampedSwiGLU
-from moe_torch.ops.backend import ExpertWeights
+from moe_torch.ops.projection import Projection
 
 # By class name, so that a subclass, which may compute anything, is not taken for its parent.
 _ACTIVATIONS = {
@@ -51,13 +51,18 @@ def gating_of(experts: Any) -> tuple[Activation, bool] | None:
     return ClampedSwiGLU(getattr(experts, alpha), getattr(experts, limit)), interleaved
 
 
-def weights_of(experts: Any) -> ExpertWeights:
-    """The parameters as ``expert_mlp`` takes them: views, never copies."""
-    first = "gate_up_proj" if experts.has_gate else "up_proj"
-    w_in: Tensor = getattr(experts, first)
-    w_out: Tensor = experts.down_proj
-    if experts.is_transposed:
-        w_in, w_out = w_in.mT, w_out.mT
-    if not experts.has_bias:
-        return ExpertWeights(w_in, w_out, None, None)
-    return ExpertWeights(w_in, w_out, getattr(experts, f"{first}_bias"), experts.down_proj_bias)
+def projections_of(experts: Any) -> tuple[Projection, Projection]:
+    """The parameters as ``run_experts`` takes them: views, never copies."""
+
+    def projection(name: str) -> Projection:
+        data: Tensor = getattr(experts, name)
+        bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
+        return Projection(data.mT if experts.is_transposed else data, bias)
+
+    up, down = map(projection, names_of(experts))
+    return up, down
+
+
+def names_of(experts: Any) -> tuple[str, str]:
+    """Of the two projections' parameters."""
+    return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"

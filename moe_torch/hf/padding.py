@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from moe_torch import internals
+
 _KEYWORD = "moe_torch_mask"
 _POSITIONAL = ("input_ids", "attention_mask", "position_ids", "cache", "inputs_embeds")
 
@@ -51,7 +53,7 @@ class MaskCarrier:
 
 def connect(decoder: nn.Module) -> MaskCarrier:
     """Hook a stack of decoder ``layers``, once."""
-    for hook in decoder._forward_pre_hooks.values():
+    for hook in internals.hooks_of(decoder):
         if isinstance(existing := getattr(hook, "__self__", None), MaskCarrier):
             return existing
     carrier = MaskCarrier()

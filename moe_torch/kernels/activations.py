@@ -13,6 +13,12 @@ def _sigmoid(x):
 
 
 @triton.jit
+def _is_clamped(x, limit, NAME: tl.constexpr):
+    """Where a clamp has no slope: in the "open" variant, at the limit itself too."""
+    return x >= limit if NAME == "clamped_swiglu_open" else x > limit
+
+
+@triton.jit
 def _pointwise(x, alpha, limit, NAME: tl.constexpr):
     """An activation's value and slope. The compiler drops whichever is not used."""
     if NAME == "relu":
@@ -36,11 +42,11 @@ def _pointwise(x, alpha, limit, NAME: tl.constexpr):
         value = x * share
         slope = share + value * (1 - share)
     else:
-        tl.static_assert(NAME == "clamped_swiglu")
+        tl.static_assert(NAME == "clamped_swiglu" or NAME == "clamped_swiglu_open")
         low = tl.where(x > limit, limit, x)
         share = _sigmoid(alpha * low)
         value = low * share
-        slope = tl.where(x > limit, 0.0, share + alpha * value * (1 - share))
+        slope = tl.where(_is_clamped(x, limit, NAME), 0.0, share + alpha * value * (1 - share))
     return value, slope
 
 
@@ -51,8 +57,8 @@ def activate(gate, up, alpha, limit, NAME: tl.constexpr, GATED: tl.constexpr):
     up_slope = value
     if GATED:
         up = up.to(tl.float32)
-        if NAME == "clamped_swiglu":
-            up_slope = tl.where(tl.abs(up) > limit, 0.0, value)
+        if NAME == "clamped_swiglu" or NAME == "clamped_swiglu_open":
+            up_slope = tl.where(_is_clamped(tl.abs(up), limit, NAME), 0.0, value)
             up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up)) + 1
         value, slope = value * up, slope * up
     return value, slope, up_slope

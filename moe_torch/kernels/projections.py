@@ -1,12 +1,15 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
-"""Grouped products whose rows are split among the experts, with their epilogues."""
+"""Grouped products whose rows are split among the experts, with their epilogues.
+
+Each adds an adapter's term to its product, as in ``start_tile``, unless ``low`` is None.
+"""
 
 import triton
 import triton.language as tl
 
 from moe_torch.kernels.activations import activate, dropout_factors
 from moe_torch.kernels.strips import alternates, band, load_strip, store_strip, strip
-from moe_torch.kernels.tiles import find_tile, multiply, row_pointers, store_tile
+from moe_torch.kernels.tiles import find_tile, multiply, row_pointers, start_tile, store_tile
 
 
 @triton.jit(do_not_specialize=["num_rows", "num_experts"])
@@ -15,6 +18,8 @@ def product(
     tokens,
     weight,
     bias,
+    low,
+    lora_b,
     counts,
     out,
     num_rows,
@@ -26,14 +31,19 @@ def product(
     width_stride,
     depth_stride,
     out_stride,
+    factor,
     ZERO_TAIL: tl.constexpr,
+    RANK: tl.constexpr,
     EXPERTS: tl.constexpr,
     PRECISION: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ):
-    """``out[r] = weight[e] @ source[tokens[r]] + bias[e]``; ``tokens`` and ``bias`` may be None."""
+    """``out[r] = factor * (weight[e] @ source[tokens[r]] + bias[e])``.
+
+    ``factor``, ``tokens`` and ``bias`` may be None.
+    """
     across = tl.cdiv(width, BLOCK_N)
     expert, first, stop, tile = find_tile(counts, num_experts, num_rows, across, EXPERTS, BLOCK_M)
     if first >= stop:
@@ -49,9 +59,12 @@ def product(
     expert = expert.to(tl.int64)
     left = row_pointers(source, source_stride, tokens, rows, stop)
     right = weight + expert * expert_stride + columns.to(tl.int64) * width_stride
-    total = multiply(left, right, wanted, depth, depth_stride, BLOCK_K, PRECISION)
+    total = start_tile(low, lora_b, expert, rows, stop, columns, wanted, width, RANK, PRECISION)
+    total = multiply(total, left, right, wanted, depth, depth_stride, BLOCK_K, PRECISION)
     if bias is not None:
         total += tl.load(bias + expert * width + columns, mask=wanted, other=0.0)[None, :]
+    if factor is not None:
+        total *= factor
     store_tile(out, out_stride, rows, stop, columns, wanted, total)
 
 
@@ -61,6 +74,8 @@ def project_and_activate(
     tokens,
     weight,
     bias,
+    low,
+    lora_b,
     counts,
     seed,
     h,
@@ -79,6 +94,7 @@ def project_and_activate(
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    RANK: tl.constexpr,
     EXPERTS: tl.constexpr,
     PRECISION: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -112,9 +128,11 @@ def project_and_activate(
     expert = expert.to(tl.int64)
     left = row_pointers(x, x_stride, tokens, rows, stop)
     right = weight + expert * expert_stride + columns.to(tl.int64) * width_stride
-    total = multiply(left, right, wanted, depth, depth_stride, BLOCK_K, PRECISION)
+    outputs = PARTS * width
+    total = start_tile(low, lora_b, expert, rows, stop, columns, wanted, outputs, RANK, PRECISION)
+    total = multiply(total, left, right, wanted, depth, depth_stride, BLOCK_K, PRECISION)
     if bias is not None:
-        total += tl.load(bias + expert * PARTS * width + columns, mask=wanted, other=0.0)[None, :]
+        total += tl.load(bias + expert * outputs + columns, mask=wanted, other=0.0)[None, :]
     # Backward sees only the rounded h, so the activation starts from it too.
     rounded = total.to(x.dtype.element_ty)
     STRIP: tl.constexpr = min(UNITS, 64)
@@ -141,6 +159,8 @@ def project_and_differentiate(
     tokens,
     scales,
     weight,
+    low,
+    lora_b,
     counts,
     seed,
     h,
@@ -162,6 +182,7 @@ def project_and_differentiate(
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    RANK: tl.constexpr,
     EXPERTS: tl.constexpr,
     PRECISION: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -183,8 +204,10 @@ def project_and_differentiate(
     columns = start + tl.arange(0, BLOCK_N)
     wanted = columns < width
     left = row_pointers(dy, dy_stride, tokens, rows, stop)
-    right = weight + expert.to(tl.int64) * expert_stride + columns.to(tl.int64) * width_stride
-    total = multiply(left, right, wanted, depth, depth_stride, BLOCK_K, PRECISION)
+    expert = expert.to(tl.int64)
+    right = weight + expert * expert_stride + columns.to(tl.int64) * width_stride
+    total = start_tile(low, lora_b, expert, rows, stop, columns, wanted, width, RANK, PRECISION)
+    total = multiply(total, left, right, wanted, depth, depth_stride, BLOCK_K, PRECISION)
     rounded = total.to(dy.dtype.element_ty)  # As an unfused product would. It frees registers.
     BAND: tl.constexpr = min(BLOCK_M, (2048 if INTERLEAVED else 4096) // BLOCK_N)
     for i in tl.static_range(BLOCK_M // BAND):

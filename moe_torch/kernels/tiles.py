@@ -57,15 +57,16 @@ def row_pointers(matrix, stride, tokens, rows, stop):
 
 
 @triton.jit
-def multiply(rows, columns, wanted, depth, stride, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr):
-    """The fp32 products of the vectors that start at ``rows`` with those at ``columns``.
+def multiply(
+    total, rows, columns, wanted, depth, stride, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr
+):
+    """Add the fp32 products of the vectors that start at ``rows`` with those at ``columns``.
 
     All have ``depth`` elements; those of a column are ``stride`` apart.
     """
     steps = tl.arange(0, BLOCK_K)
     left = rows[:, None] + steps[None, :]
     right = columns[None, :] + steps.to(tl.int64)[:, None] * stride
-    total = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
     for done in range(0, depth, BLOCK_K):
         inside = steps < depth - done
         a = tl.load(left, mask=inside[None, :], other=0.0)
@@ -73,6 +74,31 @@ def multiply(rows, columns, wanted, depth, stride, BLOCK_K: tl.constexpr, PRECIS
         total = tl.dot(a, b, total, input_precision=PRECISION)
         left += BLOCK_K
         right += tl.cast(stride, tl.int64) * BLOCK_K
+    return total
+
+
+@triton.jit
+def start_tile(
+    low,
+    lora_b,
+    expert,
+    rows,
+    stop,
+    columns,
+    wanted,
+    width,
+    RANK: tl.constexpr,
+    PRECISION: tl.constexpr,
+):
+    """A tile's first term: zeros, or an adapter's ``low[rows] @ lora_b[expert, columns].T``.
+
+    Both factors are dense, and ``lora_b`` has ``width`` rows for each expert.
+    """
+    total = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
+    if low is not None:
+        left = row_pointers(low, RANK, None, rows, stop)
+        right = lora_b + (expert * width + columns) * RANK
+        total = multiply(total, left, right, wanted, RANK, 1, 16, PRECISION)
     return total
 
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from moe_core import checks
 from moe_torch.layers.initialization import initialize
+from moe_torch.layers.padding import finite_padding
 from moe_torch.layers.sparse_mlp import SparseMLP
 
 
@@ -58,6 +59,7 @@ class MoEBlock(nn.Module):
         """Return a tensor in the shape of ``x[..., H]``, or that and the bias."""
         checks.check_floating("x", x)
         checks.check_shape("x", x, (*x.shape[:-1], *self.bias.shape), "with hidden_size last")
+        x = finite_padding(x, mask)
         if self.pre_norm:
             output = x + self.layer(self.norm(x), mask)
         else:

@@ -1,6 +1,7 @@
 """What a layer needs from the ranks around it, and the one-device form of that."""
 
 from collections.abc import Callable
+from enum import Enum, auto
 from typing import Protocol
 
 import torch.distributed as dist
@@ -11,6 +12,16 @@ from moe_core import Routing
 # This rank's experts: tokens [T, H], their routing [T, k] in local expert numbers, and a bound on
 # its filled slots or None, to summed rows [T, H].
 LocalExperts = Callable[[Tensor, Routing, int | None], Tensor]
+
+
+class Dim(Enum):
+    """What a dimension of a stacked parameter counts. Sharding goes by these, not by names."""
+
+    EXPERTS = auto()
+    HIDDEN = auto()
+    WIDTH = auto()  # An expert's units; under an interleaved gate, their pairs of columns.
+    GATE_THEN_UP = auto()  # The width twice over, in halves.
+    RANK = auto()  # Of an adapter.
 
 
 class Dispatcher(Protocol):

@@ -1,30 +1,32 @@
-"""``MLPExperts``: the stacked weights of all experts, run through ``expert_mlp``."""
+"""``MLPExperts``: the stacked weights of all experts, run through ``run_experts``."""
 
+from collections.abc import Mapping
 from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
 from moe_core import Routing, checks
-from moe_torch.layers.dispatch import Sharding
+from moe_torch.layers.dispatch import Dim, Sharding
 from moe_torch.layers.initialization import check_sizes, checked_factory, initialize, weight_std
 from moe_torch.layers.recompute import Recompute
 from moe_torch.ops.activations import Activation, check_activation
-from moe_torch.ops.backend import BACKENDS, ExpertWeights
-from moe_torch.ops.mlp import expert_mlp
+from moe_torch.ops.backend import BACKENDS
+from moe_torch.ops.mlp import check_projections, run_experts
+from moe_torch.ops.projection import Projection
+from moe_torch.ops.spec import Spec
+
+# The experts' two projections, as adapters name them.
+SIDES = ("in", "out")
 
 
 class Adapter(Protocol):
-    """A module that computes the experts' output in their place, with additions of its own."""
+    """A module that returns ``(A, B, scale)`` for each side that it adapts.
 
-    def __call__(
-        self,
-        experts: "MLPExperts",
-        x: Tensor,
-        routing: Routing,
-        max_rows: int | None,
-        recompute: bool,
-    ) -> Tensor: ...
+    It holds them as ``<side>_a`` and ``<side>_b``.
+    """
+
+    def __call__(self) -> Mapping[str, tuple[Tensor, Tensor, float]]: ...
 
 
 class MLPExperts(nn.Module):
@@ -97,7 +99,7 @@ class MLPExperts(nn.Module):
 
         columns = intermediate_size * (2 if gated else 1)
         sizes = ((columns, hidden_size), (hidden_size, intermediate_size))
-        for name, size in zip(self._projections, sizes, strict=True):
+        for name, size in zip(self._names, sizes, strict=True):
             weight = torch.empty(num_experts, *(size[::-1] if transposed else size), **factory)
             self.register_parameter(name, nn.Parameter(weight))
             offsets = nn.Parameter(torch.empty(num_experts, size[0], **factory))
@@ -113,36 +115,26 @@ class MLPExperts(nn.Module):
 
     def reset_parameters(self) -> None:
         """Draw new weights and clear the biases."""
-        fans = zip(self._projections, (self.hidden_size, self.intermediate_size), strict=True)
+        fans = zip(self._names, (self.hidden_size, self.intermediate_size), strict=True)
         weights = [(getattr(self, name), weight_std(fan, self.init_std)) for name, fan in fans]
-        biases = [(getattr(self, f"{name}_bias"), 0.0) for name in self._projections]
+        biases = [(getattr(self, f"{name}_bias"), 0.0) for name in self._names]
         initialize(weights + biases, stacked=True)
 
     def forward(self, x: Tensor, routing: Routing, *, max_rows: int | None = None) -> Tensor:
         """Run ``x[..., H]`` through the experts that ``routing`` names, in local numbers."""
-        checks.check_routing(routing)
-        held = len(self.local_expert_indices)
-        recompute = self._recompute.wanted(routing[1], held)
-        if self.adapter is not None:
-            y = self.adapter(self, x, routing, max_rows, recompute)
-        else:
-            w_in, w_out, b_in, b_out = self._local_weights()
-            y = expert_mlp(
-                x,
-                routing,
-                w_in,
-                w_out,
-                b_in=b_in,
-                b_out=b_out,
-                activation=self.activation,
-                gated=self.gated,
-                interleaved=self.interleaved,
-                dropout=self.dropout if self.training else 0.0,
-                max_rows=max_rows,
-                recompute=recompute,
-                fused=self.fused,
-                backend=self.backend,
-            )
+        up, down = self._projections()
+        self._check(x, routing, up, down)
+        held = up.data.shape[0]
+        spec = Spec(
+            self.activation,
+            self.gated,
+            self.interleaved,
+            self.dropout if self.training else 0.0,
+            self._recompute.wanted(routing[1], held),
+            self.fused,
+            self.backend,
+        )
+        y = run_experts(x, routing, up, down, spec, max_rows)
         self._recompute.watch(y, routing[1], held)
         return y
 
@@ -183,17 +175,48 @@ class MLPExperts(nn.Module):
         )
 
     @property
-    def _projections(self) -> tuple[str, str]:
+    def _names(self) -> tuple[str, str]:
+        """Of the two projections' parameters."""
         return "gate_up_proj" if self.gated else "up_proj", "down_proj"
+
+    @property
+    def _dims(self) -> dict[str, tuple[Dim, ...]]:
+        """What the dimensions count, for each parameter that these experts can have."""
+        columns = Dim.GATE_THEN_UP if self.gated and not self.interleaved else Dim.WIDTH
+        shapes = ((columns, Dim.HIDDEN), (Dim.HIDDEN, Dim.WIDTH))
+        dims: dict[str, tuple[Dim, ...]] = {}
+        for name, side, (outputs, inputs) in zip(self._names, SIDES, shapes, strict=True):
+            dims[name] = (inputs, outputs) if self.transposed else (outputs, inputs)
+            dims[f"{name}_bias"] = (outputs,)
+            dims[f"adapter.{side}_a"] = Dim.RANK, inputs
+            dims[f"adapter.{side}_b"] = outputs, Dim.RANK
+        return {name: (Dim.EXPERTS, *rest) for name, rest in dims.items()}
+
+    def _projections(self) -> tuple[Projection, Projection]:
+        """This rank's parameters, adapters included: views, never copies."""
+        adapted = {} if self.adapter is None else self.adapter()
+        projections = []
+        for name, side in zip(self._names, SIDES, strict=True):
+            data, bias = self._local(name, getattr(self, name)), getattr(self, f"{name}_bias")
+            bias = None if bias is None else self._local(f"{name}_bias", bias)
+            lora: tuple[Tensor, Tensor, float] | tuple[()] = ()
+            if side in adapted:
+                a, b, scale = adapted[side]
+                lora = (
+                    self._local(f"adapter.{side}_a", a),
+                    self._local(f"adapter.{side}_b", b),
+                    scale,
+                )
+            projections.append(Projection(data.mT if self.transposed else data, bias, *lora))
+        return projections[0], projections[1]
 
     def _local(self, name: str, parameter: Tensor) -> Tensor:
         return parameter if self._sharding is None else self._sharding.local(name, parameter)
 
-    def _local_weights(self) -> ExpertWeights:
-        """This rank's parameters as ``expert_mlp`` takes them: views, never copies."""
-        w_in, w_out = (self._local(name, getattr(self, name)) for name in self._projections)
-        biases = {f"{name}_bias": getattr(self, f"{name}_bias") for name in self._projections}
-        b_in, b_out = (None if b is None else self._local(n, b) for n, b in biases.items())
-        if self.transposed:
-            w_in, w_out = w_in.mT, w_out.mT
-        return ExpertWeights(w_in, w_out, b_in, b_out)
+    def _check(self, x: Tensor, routing: Routing, up: Projection, down: Projection) -> None:
+        # Settings and parameters can be assigned at any time.
+        check_activation(self.activation, self.gated, self.interleaved)
+        checks.check_option("backend", self.backend, BACKENDS)
+        checks.check_number("dropout", self.dropout, 0, 1)
+        check_projections(x, up, down, self.gated, self._names)
+        checks.check_routing(routing)

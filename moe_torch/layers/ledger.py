@@ -1,17 +1,25 @@
 """A router's running counts, and the scale of its auxiliary losses."""
 
+import uuid
 import warnings
-from collections.abc import Callable
+import weakref
+import zlib
+from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from moe_core.balance import shares
-from moe_core.gradients import read_in_backward
-from moe_torch.layers.backward_pass import in_backward
+from moe_torch import internals
 from moe_torch.layers.dispatch import Dispatcher, LocalDispatcher
+from moe_torch.layers.loss_scale import running_scale
+from moe_torch.layers.repeats import as_in_first_run, backward_notes
+from moe_torch.layers.step_counts import StepCounts
+
+# A compiled graph can hand its operators tensors alone, so they find a ledger by its number.
+_LIVE: weakref.WeakValueDictionary[int, "Ledger"] = weakref.WeakValueDictionary()
 
 
 class Window(IntEnum):
@@ -23,97 +31,91 @@ class Window(IntEnum):
     KEPT = 3  # The statistics' counts after dropping.
 
 
-class Ledger(nn.Module):
+@dataclass
+class Tally:
+    """What one forward adds to ``Ledger.counts`` and ``Ledger.losses``."""
+
+    slots: Tensor
+    losses: Tensor
+    counted: bool = False
+
+
+class Ledger(internals.CastAwareModule):
     """State that is neither a parameter nor a buffer: DDP would overwrite those with rank 0's.
 
     Attributes:
         counts: ``[windows, E]``, this rank's slots.
         losses: The sums of the balance and the z losses, and how many forwards they cover.
-        step_counts: ``[E]``, all ranks' slots since the router's weights last changed.
-        step_mark: A checksum of those weights.
-        scale: What the auxiliary losses are multiplied by, read in backward.
-        numbering: How often the experts have been renumbered.
+        fixed_scale: Multiplies the auxiliary losses where no ``with_aux_loss`` does.
+        numbering: A digest of how the experts have been renumbered; 0 if they have not.
+        number: Unique among ledgers. ``key`` holds it as a tensor.
     """
 
-    counts: Tensor
-    losses: Tensor
-    step_counts: Tensor
-    step_mark: Tensor
-    scale: Tensor
-
-    def __init__(self, num_experts: int, device: torch.types.Device = None) -> None:
+    def __init__(self, num_experts: int, gate: nn.Module, device: torch.types.Device) -> None:
         super().__init__()
         self.counts = torch.zeros(len(Window), num_experts, dtype=torch.int64, device="cpu")
         self.losses = torch.zeros(3, dtype=torch.float64, device="cpu")
-        self.step_counts = torch.zeros(num_experts, dtype=torch.int64, device="cpu")
-        self.step_mark = torch.zeros((), dtype=torch.int64, device="cpu")
-        self.scale = torch.zeros((), dtype=torch.float64, device="cpu")
+        self.fixed_scale: float | None = None
         self.numbering = 0
         self.dispatcher: Dispatcher = LocalDispatcher()
-        self._resting_scale: float | None = None
-        self._lent = False
+        self._step = StepCounts(num_experts, gate)
         self._warned = False
+        self._register()
         self._move(torch.empty(0, device=device).device)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._register()
+
+    @staticmethod
+    def find(key: Tensor) -> "Ledger | None":
+        """The ledger with this ``key``, unless its model is gone."""
+        return _LIVE.get(int(key))
+
+    @property
+    def step_counts(self) -> Tensor:
+        """``[E]``, all ranks' slots in this optimizer step, if the global loss is on."""
+        return self._step.counts
 
     def reset_parameters(self) -> None:
         """Clear all counts."""
-        for tensor in (self.counts, self.losses, self.step_counts, self.step_mark):
-            tensor.data.zero_()
-        self.rest()
+        self.counts.zero_()
+        self.losses.zero_()
+        self._step.clear()
 
     def renumber(self, old_of_new: Tensor) -> None:
         """Follow a permutation of the experts."""
         order = old_of_new.to(self.counts.device)
-        self.counts.data.copy_(self.counts[:, order])
-        self.step_counts.data.copy_(self.step_counts[order])
-        self.numbering += 1
+        self.counts.copy_(self.counts[:, order])
+        self._step.renumber(order)
+        self.numbering = zlib.crc32(f"{self.numbering} {old_of_new.tolist()}".encode())
 
-    def set_resting_scale(self, scale: float | None) -> None:
-        self._resting_scale = scale
-        self.rest()
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def count_in_forward(self, tally: Tally | None) -> None:
+        """Count a forward that no backward will reach. None stands for one without gradients.
 
-    def lend_scale(self, scale: Tensor) -> None:
-        """Use ``scale`` until ``rest``."""
-        # Through .data, as a compiled graph may have saved the tensor and check its version.
-        self.scale.data.copy_(scale)
-        self._lent = True
+        That may be a reentrant checkpoint's first run, whose recomputation then counts.
+        """
+        state = as_in_first_run((self.number, "counted"), lambda: [internals.in_backward()])
+        if tally is not None and not state[0]:
+            state[0] = True
+            self._add(tally)
 
-    def rest(self) -> None:
-        self.scale.data.fill_(self._resting_scale or 0.0)
-        self._lent = False
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def count_in_backward(self, tally: Tally) -> None:
+        """Count a forward, unless an earlier pass has."""
+        if not tally.counted:
+            tally.counted = True
+            if not (notes := backward_notes((self.number, "backward"))):
+                notes["counted"] = True
+                self._add(tally)
 
-    def prepare(self, device: torch.device) -> None:
-        """Before a training forward, mend what no module hook shows."""
-        if device != self.counts.device:  # As after load_state_dict(assign=True).
-            self._move(device)
-        if not torch.compiler.is_compiling() and self._lent and not in_backward():
-            self.rest()  # A backward pass ended in an exception.
-
-    def count(self, weights: Tensor, slots: Tensor, losses: Tensor, has_loss: bool) -> Tensor:
-        """Add ``slots[windows, E]`` and ``losses[3]`` once, however often forward is repeated."""
-        if weights.requires_grad:
-            if has_loss and not torch.compiler.is_compiling():
-                weights.register_hook(self._warn_if_uncollected)
-            counted: Tensor = _CountInBackward.apply(  # type: ignore[no-untyped-call]
-                weights, slots, losses, self.counts, self.losses
-            )
-            return counted
-        # No backward will come this way.
-        if torch.compiler.is_compiling() or not in_backward():
-            self.counts.add_(slots)
-            self.losses.add_(losses)
-        return weights
-
-    def global_balance(self, probs: Tensor, counts: Tensor, router_weight: Tensor) -> Tensor:
-        """A zero whose gradient is that of the balance loss with this step's counts so far."""
-        bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}[router_weight.element_size()]
-        mark = router_weight.detach().view(bits).sum()
-        state = (self.step_counts, self.step_mark, self.losses)
-        zero: Tensor = _GlobalBalance.apply(probs, counts, mark, *state, self.dispatcher)  # type: ignore[no-untyped-call]
-        return zero
-
-    def _warn_if_uncollected(self, grad: Tensor) -> None:
-        if not (self._lent or self._warned or self._resting_scale is not None):
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def loss_scale(self, like: Tensor) -> Tensor:
+        """In backward, what the auxiliary losses of the running forward are multiplied by."""
+        if (scale := running_scale(self.number)) is not None:
+            return scale.to(like, copy=True)
+        if self.fixed_scale is None and not self._warned:
             self._warned = True
             warnings.warn(
                 "a router's auxiliary losses are not being trained: call "
@@ -121,57 +123,36 @@ class Ledger(nn.Module):
                 "router_loss=False (on a Router: balance_coef=0, z_coef=0)",
                 stacklevel=1,
             )
+        return like.new_full((), self.fixed_scale or 0.0)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def global_slope(self, tally: Tally, probs: Tensor, router_weight: Tensor) -> Tensor:
+        """In backward, the gradient of ``probs`` in the balance loss of this step's counts."""
+        self._move(probs.device)
+        counts, sum_ranks = tally.slots[Window.STATS], self.dispatcher.sum_counts
+        is_first = self._step.add(counts, router_weight, sum_ranks)
+        slope = probs.shape[0] * shares(self._step.counts, probs.dtype)
+        if is_first:
+            self.losses[0] += (slope * probs.detach()).sum()
+        return slope
+
+    def _add(self, tally: Tally) -> None:
+        self._move(tally.slots.device)  # No hook shows load_state_dict(assign=True).
+        self.counts.add_(tally.slots)
+        self.losses.add_(tally.losses)
+
+    def _register(self) -> None:
+        self.number = uuid.uuid4().int >> 65  # Also unlike any in a graph that was exported.
+        self.key = torch.tensor(self.number, device="cpu")
+        _LIVE[self.number] = self
+
+    def _intercept_cast(self, cast: internals.Cast) -> internals.Cast:
         # Follow the module's device, but neither its dtype nor to_empty's garbage.
-        self._move(fn(self.counts.new_empty(0)).device)
-        return self
+        self._move(cast(self.counts.new_empty(0)).device)
+        return cast
 
     def _move(self, device: torch.device) -> None:
-        if device.type == "meta" or device == self.counts.device:
-            return
-        for name in ("counts", "losses", "step_counts", "step_mark", "scale"):
-            tensor = getattr(self, name)
-            narrow = device.type == "mps" and tensor.is_floating_point()
-            setattr(self, name, (tensor.float() if narrow else tensor).to(device))
-            if device.type == "cuda":  # Or compiled CUDA graphs would read and update a copy.
-                torch._dynamo.mark_static_address(getattr(self, name))
-
-
-class _CountInBackward(torch.autograd.Function):
-    """Backward runs once for a forward, with any kind of checkpointing."""
-
-    @staticmethod
-    def forward(ctx: Any, weights: Tensor, *tensors: Tensor) -> Tensor:
-        # Not save_for_backward: other microbatches change the totals in the meantime.
-        ctx.slots, ctx.values, ctx.counts, ctx.losses = tensors
-        return weights.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        ctx.counts.add_(read_in_backward(ctx.slots, grad))
-        ctx.losses.add_(read_in_backward(ctx.values, grad))
-        return grad, None, None, None, None
-
-
-class _GlobalBalance(torch.autograd.Function):
-    """The loss is linear in the counts, so they are summed in backward, which nothing repeats."""
-
-    @staticmethod
-    def forward(ctx: Any, probs: Tensor, counts: Tensor, mark: Tensor, *state: Any) -> Tensor:
-        ctx.save_for_backward(probs, counts, mark)
-        ctx.step_counts, ctx.step_mark, ctx.losses, ctx.dispatcher = state
-        return probs.new_zeros(())
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        probs, counts, mark = ctx.saved_tensors
-        earlier = read_in_backward(ctx.step_counts, grad)
-        same_step = mark == read_in_backward(ctx.step_mark, grad)
-        total = earlier * same_step + ctx.dispatcher.sum_counts(read_in_backward(counts, grad))
-        ctx.step_counts.copy_(total)
-        ctx.step_mark.copy_(read_in_backward(mark, grad))
-        slope = probs.shape[0] * shares(total, probs.dtype)
-        value = (slope * probs.detach()).sum(0, keepdim=True)
-        ctx.losses.add_(nn.functional.pad(value, (0, 2)))
-        return grad * slope, None, None, None, None, None, None
+        if device.type != "meta" and device != self.counts.device:
+            self.counts = self.counts.to(device)
+            self.losses = (self.losses.float() if device.type == "mps" else self.losses).to(device)
+            self._step.move(device)

@@ -2,22 +2,20 @@
 
 import math
 import warnings
+from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from moe_core import Routing, checks
-from moe_torch.layers.experts import MLPExperts
+from moe_core import checks
+from moe_torch import internals
+from moe_torch.layers.experts import SIDES, MLPExperts
 from moe_torch.layers.initialization import checked_factory, initialize
-from moe_torch.ops.low_rank import Factors, low_rank_mlp
-from moe_torch.ops.operands import no_autocast
+from moe_torch.ops.tensors import no_autocast
 
 Model = TypeVar("Model", bound=nn.Module)
-
-# The experts' two projections, in the order of MLPExperts._projections.
-SIDES = ("in", "out")
 
 FROZEN = (
     "the experts' LoRA adapters are frozen, as get_peft_model leaves them; to train them, call "
@@ -62,43 +60,16 @@ class LowRankAdapter(nn.Module):
     def pair(self, side: str) -> tuple[Tensor, Tensor]:
         return getattr(self, f"{side}_a"), getattr(self, f"{side}_b")
 
-    def forward(
-        self,
-        experts: MLPExperts,
-        x: Tensor,
-        routing: Routing,
-        max_rows: int | None,
-        recompute: bool,
-    ) -> Tensor:
+    def forward(self) -> dict[str, tuple[Tensor, Tensor, float]]:
+        """The factors and their scale. It is a call so that offloading hooks can bring them."""
         if self.training and torch.is_grad_enabled() and not torch.compiler.is_compiling():
             self._warn_if_frozen()
-        checks.check_floating("x", x)
-        checks.check_shape("x", x, (*x.shape[:-1], experts.hidden_size), "with hidden_size last")
-        return low_rank_mlp(
-            x,
-            routing,
-            experts._local_weights(),
-            self._local(experts, "in"),
-            self._local(experts, "out"),
-            activation=experts.activation,
-            gated=experts.gated,
-            interleaved=experts.interleaved,
-            dropout=experts.dropout if experts.training else 0.0,
-            max_rows=max_rows,
-            recompute=recompute,
-            fused=experts.fused,
-            backend=experts.backend,
-        )
+        return {
+            side: (*self.pair(side), alpha / rank) for side, (rank, alpha) in self.sizes.items()
+        }
 
     def extra_repr(self) -> str:
         return ", ".join(f"{side}: rank={r}, alpha={a}" for side, (r, a) in self.sizes.items())
-
-    def _local(self, experts: MLPExperts, side: str) -> Factors | None:
-        if side not in self.sizes:
-            return None
-        (a, b), (rank, alpha) = self.pair(side), self.sizes[side]
-        a, b = experts._local(f"adapter.{side}_a", a), experts._local(f"adapter.{side}_b", b)
-        return Factors(a, b, alpha / rank)
 
     def _warn_if_frozen(self) -> None:
         if not self._warned and not any(p.requires_grad for p in self.parameters()):
@@ -156,6 +127,9 @@ def merge_lora(model: Model) -> Model:
 
     The weights stay frozen, and PEFT's adapters are left to its ``merge_and_unload``.
 
+    Raises:
+        ValueError: A weight is sharded, offloaded, parametrized or tied. Nothing has changed.
+
     Example:
         >>> from moe_torch import SparseMLP
         >>> layer = merge_lora(add_lora(SparseMLP(4, 16, 32), rank=2, alpha=4))
@@ -165,20 +139,50 @@ def merge_lora(model: Model) -> Model:
     adapted = find_adapters(model)
     if not adapted:
         raise ValueError(f"model ({type(model).__name__}) has no expert adapters; see add_lora")
-    for name, (experts, _) in adapted.items():
+    holders = Counter(_place(p) for m in model.modules() for p in m.parameters(recurse=False))
+    for name, (experts, adapter) in adapted.items():
         check_whole(name, experts, "load its checkpoint on one process, and merge there")
-    for experts, adapter in adapted.values():
-        for side, weight in zip(SIDES, experts._local_weights(), strict=False):
-            if weight is None or side not in adapter.sizes:
+        if (obstacle := _merge_obstacle(experts, adapter, holders)) is not None:
+            raise ValueError(f"cannot merge into {name or 'model'}: {obstacle}")
+    for experts, _ in adapted.values():
+        for weight, _bias, lora_a, lora_b, scale in experts._projections():
+            if lora_a is None or lora_b is None:
                 continue
-            (rank, alpha), wide = adapter.sizes[side], checks.wide_dtype(weight.dtype)
+            wide = checks.wide_dtype(weight.dtype)
             # One expert at a time, so that half precision is rounded once, in little memory.
             with no_autocast(weight):
-                for w, a, b in zip(weight, *adapter.pair(side), strict=True):
-                    w.copy_(torch.addmm(w.to(wide), b.to(wide), a.to(wide), alpha=alpha / rank))
+                for w, a, b in zip(weight, lora_a, lora_b, strict=True):
+                    a, b = a.to(w.device, wide), b.to(w.device, wide)
+                    w.copy_(torch.addmm(w.to(wide), b, a, alpha=scale))
         del experts.adapter
         experts.adapter = None
     return model
+
+
+def _merge_obstacle(
+    experts: MLPExperts, adapter: LowRankAdapter, holders: Counter[int]
+) -> str | None:
+    """Why writing to the weights would not change what the experts, and only they, compute."""
+    stored = dict(experts.named_parameters(recurse=False))
+    for name in (
+        name for name, side in zip(experts._names, SIDES, strict=True) if side in adapter.sizes
+    ):
+        weight = stored.get(name)
+        if type(weight) is not nn.Parameter or weight.element_size() < 2:
+            return f"{name} is parametrized, pruned or quantized; undo that first"
+        if any(t.is_meta for t in (weight, *adapter.parameters())):
+            return f"{name} or its adapter is offloaded or on the meta device; load it whole first"
+        if holders[_place(weight)] > 1 or (len(weight) > 1 and weight.stride(0) == 0):
+            return f"{name} is tied to another weight; give each its own copy first"
+        if weight.is_inference() and not torch.is_inference_mode_enabled():
+            return f"{name} was made in inference mode; merge under torch.inference_mode()"
+    return None
+
+
+def _place(parameter: Tensor) -> int:
+    """The same for tied parameters."""
+    plain = type(parameter) is nn.Parameter and parameter.layout == torch.strided
+    return parameter.data_ptr() if plain else id(parameter)
 
 
 def find_experts(model: nn.Module) -> dict[str, MLPExperts]:
@@ -222,7 +226,7 @@ def train_only_adapters(model: nn.Module) -> None:
         if names and isinstance(names, tuple):
             named = module.named_parameters()
             theirs.update(p for key, p in named if key.startswith(names))
-        if (encoder := module._modules.get("prompt_encoder")) is not None:
+        if (encoder := internals.child(module, "prompt_encoder")) is not None:
             theirs.update(encoder.parameters())
     for parameter in model.parameters():
         if parameter not in theirs:

@@ -8,9 +8,12 @@ from torch import Tensor, nn
 import moe_core
 from moe_core import Routing, checks
 from moe_core.balance import mean_scores
+from moe_torch import internals
+from moe_torch.layers.accounting import Losses, account, account_in_forward, bias_of_first_run
+from moe_torch.layers.initialization import local_part
 from moe_torch.layers.ledger import Ledger
+from moe_torch.layers.recorder import Recorder
 from moe_torch.layers.rules import Rules
-from moe_torch.layers.tape import Tape
 
 BIAS_NAME = "e_score_correction_bias"
 
@@ -21,11 +24,11 @@ class RoutingPolicy(nn.Module):
     A gate has ``weight[E, H]``, and can have ``bias[E]`` and ``e_score_correction_bias[E]``.
     """
 
-    def __init__(self, rules: Rules, device: torch.types.Device = None) -> None:
+    def __init__(self, rules: Rules, gate: nn.Module) -> None:
         super().__init__()
         self.rules = rules
-        self.ledger = Ledger(rules.num_experts, device)
-        self.tape = Tape()
+        self.ledger = Ledger(rules.num_experts, gate, cast(Tensor, gate.weight).device)
+        self.recorder = Recorder()
 
     def forward(
         self,
@@ -33,32 +36,38 @@ class RoutingPolicy(nn.Module):
         gate: nn.Module,
         mask: Tensor | None = None,
         native: Routing | None = None,
+        *,
+        route_padding: bool = False,
     ) -> Routing:
         """Route ``logits[..., E]``.
 
         ``native`` is the gate's own plain top-k, shaped ``[..., k]``. It stands, ties and all,
-        unless the rules or a tape call for another choice.
+        unless the rules or a replay call for another choice. With ``route_padding``, padding gets
+        that plain top-k in place of empty slots, and still counts nowhere.
         """
-        rules = self.rules
+        rules, training = self.rules, self.training and not logits.is_meta
         if mask is not None:
             mask = checks.checked_mask(mask, "x", logits)
-        learning = self.training and torch.is_grad_enabled() and not logits.is_meta
-        if learning:
+        if training and torch.is_grad_enabled():
             self._check_scope(logits, gate)
-        replayed = self.tape.replayed(logits)
-        if native is None or replayed is not None or rules.perturbs(self.training):
-            bias = getattr(gate, BIAS_NAME, None)
-            chosen = rules.choose(logits, bias, mask, self.training, replayed)
-        elif mask is None:
-            chosen = native
-        else:
-            padding = ~mask[..., None]
-            chosen = Routing(native[0].masked_fill(padding, 0), native[1].masked_fill(padding, -1))
-        self.tape.note(chosen.indices)
-        kept = rules.drop(chosen, mask, self.training)
-        if not learning:
-            return kept
-        return Routing(self._account(logits, gate, mask, chosen, kept), kept.indices)
+        bias = getattr(gate, BIAS_NAME, None)
+        if training and rules.bias_rate is not None and bias is not None:
+            # The gate's own choice would follow a bias that has moved since the first run.
+            bias, native = bias_of_first_run(bias, self.ledger, logits), None
+        chosen = self._choose(logits, bias, mask, native)
+        self.recorder.note(chosen.indices)
+        weights, indices = kept = rules.drop(chosen, mask, self.training)
+        if route_padding and mask is not None:
+            plain = rules.choose(logits, bias, None, False, None) if native is None else native
+            pairs = zip(kept, plain, strict=True)
+            weights, indices = (torch.where(mask[..., None], *pair) for pair in pairs)
+        if training and torch.is_grad_enabled():
+            weights = account(
+                weights, self.ledger, *self._measure(logits, gate, mask, chosen, kept)
+            )
+        elif training:
+            weights = account_in_forward(weights, self.ledger)
+        return Routing(weights, indices)
 
     def max_rows(self, tokens: int) -> int | None:
         return self.rules.max_rows(tokens, self.training)
@@ -82,20 +91,28 @@ class RoutingPolicy(nn.Module):
                 "is frozen; train it, or use balance_scope='microbatch'"
             )
 
-    def _account(
+    def _choose(
+        self, logits: Tensor, bias: Tensor | None, mask: Tensor | None, native: Routing | None
+    ) -> Routing:
+        replayed = self.recorder.replayed(logits)
+        if native is None or replayed is not None or self.rules.perturbs(self.training):
+            return self.rules.choose(logits, bias, mask, self.training, replayed)
+        if mask is None:
+            return native
+        padding = ~mask[..., None]
+        return Routing(native[0].masked_fill(padding, 0), native[1].masked_fill(padding, -1))
+
+    def _measure(
         self, logits: Tensor, gate: nn.Module, mask: Tensor | None, chosen: Routing, kept: Routing
-    ) -> Tensor:
-        """Return the weights, with the losses and the counting attached to their backward."""
-        rules, ledger = self.rules, self.ledger
-        ledger.prepare(logits.device)
+    ) -> tuple[Tensor, Tensor, Losses]:
+        """What a forward adds to the ledger's counts and losses, and the losses to train."""
+        rules = self.rules
         logits = checks.checked_logits(logits)
         counts = moe_core.expert_counts(chosen.indices, rules.num_experts)
         left = counts if kept is chosen else moe_core.expert_counts(kept.indices, len(counts))
         balance = z = logits.new_zeros(())
-        if rules.balance_coef and rules.balance_scope == "global":
-            probs = mean_scores(logits, rules.score, mask)
-            balance = ledger.global_balance(probs, counts, cast(Tensor, gate.weight))
-        elif rules.balance_coef:
+        is_global = rules.balance_coef != 0 and rules.balance_scope == "global"
+        if rules.balance_coef and not is_global:
             by_sequence = rules.balance_scope == "sequence"
             balance = moe_core.balance_loss(
                 logits, chosen.indices, score=rules.score, mask=mask, per_sequence=by_sequence
@@ -103,18 +120,36 @@ class RoutingPolicy(nn.Module):
         if rules.z_coef:
             z = moe_core.z_loss(logits, mask=mask)
 
-        weights = kept.weights
-        has_loss = rules.balance_coef != 0 or rules.z_coef != 0
-        if has_loss:
-            loss = rules.balance_coef * balance + rules.z_coef * z
-            weights = moe_core.attach_loss(weights, loss, ledger.scale)
+        has_local = rules.z_coef != 0 or (rules.balance_coef != 0 and not is_global)
+        local = rules.balance_coef * balance + rules.z_coef * z if has_local else None
+        losses = Losses(local)
+        if is_global:
+            weight = local_part(cast(Tensor, gate.weight))[0].clone()
+            losses = Losses(
+                local, mean_scores(logits, rules.score, mask), weight, rules.balance_coef
+            )
         values = torch.stack([balance, z, torch.ones_like(z)]).detach()
-        return ledger.count(weights, torch.stack([counts, counts, counts, left]), values, has_loss)
+        return torch.stack([counts, counts, counts, left]), values, losses
+
+
+def keeping_fp32(
+    cast: internals.Cast, bias: Tensor | None, parameters: bool = False
+) -> internals.Cast:
+    """Exempt a selection bias from a module's cast; with ``parameters``, keep all else in fp32."""
+
+    def convert(tensor: Tensor) -> Tensor:
+        result = cast(tensor)
+        # In bf16, steps of 0.001 vanish from a bias near 1.
+        exempt = tensor is bias or (parameters and result.element_size() < 4)
+        changed = result.dtype != tensor.dtype
+        return tensor.to(result.device, torch.float32) if exempt and changed else result
+
+    return convert
 
 
 def policy_of(gate: nn.Module) -> RoutingPolicy | None:
     """The policy of a gate, or None for any other module."""
-    policy = gate._modules.get("policy")
+    policy = internals.child(gate, "policy")
     return policy if isinstance(policy, RoutingPolicy) else None
 
 

@@ -1,23 +1,39 @@
 """Named profiler ranges around a layer's stages, in forward and in backward."""
 
+import functools
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 from torch.profiler import record_function
 
+from moe_torch import internals
+
+Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
-def stage(name: str, function: Callable[..., Result], *args: Any) -> Result:
-    """Call ``function(*args)``; under a profiler, as ``moe.<name>`` and ``moe.<name>.backward``.
+def stage(name: str) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+    """Show a function to a profiler as ``moe.<name>``, and its backward as ``moe.<name>.backward``.
 
-    Every tensor with a history that the function uses must be in ``args``.
+    Every tensor with a history that the function uses must be a positional argument.
     """
-    if torch.compiler.is_compiling() or not torch._C._autograd._profiler_enabled():
-        return function(*args)
+
+    def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        @functools.wraps(function)
+        def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+            if torch.compiler.is_compiling() or not internals.is_profiling():
+                return function(*args, **kwargs)
+            return _profiled(name, functools.partial(function, **kwargs), args)
+
+        return run
+
+    return decorate
+
+
+def _profiled(name: str, function: Callable[..., Result], args: tuple[Any, ...]) -> Result:
     with record_function(f"moe.{name}"):
         result = function(*args)
     # Hooks, and not extra operations, so that the graph is the same with and without a profiler.

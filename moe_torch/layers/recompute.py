@@ -1,13 +1,13 @@
 """When experts drop their first projection in forward and compute it again in backward."""
 
-import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from moe_core import checks, expert_counts
-from moe_torch.layers.backward_pass import in_backward
+from moe_torch import internals
+from moe_torch.layers.repeats import as_in_first_run
 
 
 class Recompute:
@@ -17,9 +17,9 @@ class Recompute:
         checks.check_option("recompute", mode, (None, "full", "adaptive"))
         checks.check_number("recompute_threshold", threshold, 1)
         self.mode, self.threshold = mode, threshold
-        self._verdict = True
-        self._news: tuple[Tensor, torch.cuda.Event | None] | None = None
-        self._in_flight: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._was_uneven = True
+        # The last step's counts on their way to the host, and the event that marks their arrival.
+        self._pending: tuple[Tensor, torch.cuda.Event | None] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.mode, self.threshold)
@@ -32,42 +32,31 @@ class Recompute:
             return True
         if indices is not None and checks.is_readable(indices):
             return self._uneven(expert_counts(indices, num_experts))
-        # An activation checkpoint must find the verdict that its forward had.
-        if self._news is not None and not self._in_flight and not in_backward():
-            counts, arrival = self._news
-            if arrival is None or (not _capturing() and arrival.query()):
-                self._verdict, self._news = self._uneven(counts), None
-        return self._verdict
+        # A checkpoint must save the same tensors in both of its runs.
+        return bool(as_in_first_run(self, self._previous_step_was_uneven))
 
     def watch(self, y: Tensor, indices: Tensor, num_experts: int) -> None:
         """Send this forward's counts to the host, without waiting, when its backward runs."""
-        if self.mode != "adaptive" or not y.requires_grad or torch.compiler.is_compiling():
-            return
-        watcher = _Watcher(self, expert_counts(indices, num_experts))
-        self._in_flight.add(watcher)
-        y.register_hook(watcher)
+        if self.mode == "adaptive" and y.requires_grad and not torch.compiler.is_compiling():
+            counts = expert_counts(indices, num_experts)
+            y.register_hook(lambda _: self._send(counts))
+
+    def _previous_step_was_uneven(self) -> bool:
+        if self._pending is not None and not internals.in_backward():
+            counts, arrival = self._pending
+            if arrival is None or (not _capturing() and arrival.query()):
+                self._was_uneven, self._pending = self._uneven(counts), None
+        return self._was_uneven
 
     def _uneven(self, counts: Tensor) -> bool:
         return int(counts.max()) * len(counts) > self.threshold * int(counts.sum())
 
-    def _finish(self, watcher: "_Watcher") -> None:
-        self._in_flight.discard(watcher)
-        counts = watcher.counts
+    def _send(self, counts: Tensor) -> None:
         if counts.is_cpu:
-            self._news = counts, None
+            self._pending = counts, None
         elif counts.is_cuda and not _capturing():
             copy = counts.to("cpu", non_blocking=True)
-            self._news = copy, torch.cuda.current_stream(counts.device).record_event()
-
-
-class _Watcher:
-    """Held by one forward's graph, and so alive only while that can still run backward."""
-
-    def __init__(self, owner: Recompute, counts: Tensor) -> None:
-        self.owner, self.counts = owner, counts
-
-    def __call__(self, grad: Tensor) -> None:
-        self.owner._finish(self)
+            self._pending = copy, torch.cuda.current_stream(counts.device).record_event()
 
 
 def _capturing() -> bool:

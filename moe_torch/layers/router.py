@@ -1,20 +1,21 @@
 """``Router``: a linear projection to logits, and the policy that routes by them."""
 
-from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from moe_core import Routing, checks
+from moe_torch import internals
 from moe_torch.layers.initialization import check_sizes, checked_factory, initialize, weight_std
-from moe_torch.layers.policy import BIAS_NAME, RoutingPolicy
+from moe_torch.layers.padding import finite_padding
+from moe_torch.layers.policy import BIAS_NAME, RoutingPolicy, keeping_fp32
 from moe_torch.layers.rules import Rules, loss_coefficients
-from moe_torch.ops.operands import no_autocast
+from moe_torch.ops.tensors import no_autocast
 
 
-class Router(nn.Module):
+class Router(internals.CastAwareModule):
     """Choose experts for each token: ``(x, mask) -> (logits, Routing)``.
 
     It computes in at least fp32, under autocast too. The logits that it returns and that enter its
@@ -41,7 +42,7 @@ class Router(nn.Module):
         balance_coef: The weight of the balance loss. Default: 0.01, or 0 with ``bias_rate``.
         z_coef: The weight of the z loss. Default: 0.001, or 0 with ``bias_rate``.
         balance_scope: Balance each ``"microbatch"``, each ``"sequence"``, or the ``"global"``
-            batch: all ranks' tokens since the optimizer last changed this router's weight.
+            batch: all ranks' tokens since this router's weight changed or its gradient was cleared.
         keep_fp32: Keep the parameters in fp32 when the model is cast to half precision.
         init_std: Of the weight. Default: ``sqrt(0.1 / hidden_size)``.
         backend: ``"auto"``, ``"torch"`` or ``"triton"``.
@@ -117,7 +118,7 @@ class Router(nn.Module):
         self.register_parameter("bias", offsets if bias else None)
         selection = torch.empty(num_experts, device=device, dtype=torch.float32)
         self.register_buffer(BIAS_NAME, None if bias_rate is None else selection)
-        self.policy = RoutingPolicy(rules, device)
+        self.policy = RoutingPolicy(rules, self)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -132,54 +133,53 @@ class Router(nn.Module):
         checks.check_floating("x", x)
         checks.check_shape("x", x, (*x.shape[:-1], self.hidden_size), "with hidden_size last")
         checks.check_device("x", x, "the router", self.weight)
-        logits = wide_linear(x, self.weight, self.bias)
+        logits = wide_linear(x, self.weight, self.bias, mask)
         return logits, self.policy(logits, self, mask)
 
     def extra_repr(self) -> str:
         return f"hidden_size={self.hidden_size}, bias={self.bias is not None}"
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        def convert(tensor: Tensor) -> Tensor:
-            result = fn(tensor)
-            if result.dtype == tensor.dtype:
-                return result
-            # In bf16, steps of 0.001 vanish from a bias near 1.
-            selection = tensor is self.e_score_correction_bias
-            if selection or (self.keep_fp32 and result.element_size() < 4):
-                return tensor.to(result.device, torch.float32)
-            return result
-
-        return super()._apply(convert, recurse)  # type: ignore[no-any-return,no-untyped-call]
+    def _intercept_cast(self, cast: internals.Cast) -> internals.Cast:
+        return keeping_fp32(cast, self.e_score_correction_bias, self.keep_fp32)
 
 
-def wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """A linear map in at least fp32, which saves its operands for backward in their own dtypes."""
+def wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None) -> Tensor:
+    """A linear map of ``finite_padding(x, mask)`` in at least fp32, which saves ``x`` as it is."""
     dtype = checks.wide_dtype(torch.promote_types(x.dtype, weight.dtype))
     # Under autocast even fp32 takes the long way: torch.compile would narrow a plain backward.
-    plain = x.dtype == weight.dtype == dtype or not torch.is_grad_enabled()
-    if plain and not torch.is_autocast_enabled("cpu" if x.is_meta else x.device.type):
-        logits = functional.linear(x.to(dtype), weight.to(dtype))
+    plain = x.dtype == weight.dtype == dtype and (mask is None or x.is_cpu)
+    plain &= not torch.is_autocast_enabled("cpu" if x.is_meta else x.device.type)
+    if plain:
+        logits = functional.linear(finite_padding(x, mask), weight)
+    elif not torch.is_grad_enabled() or internals.in_forward_mode():
+        logits = _wide_product(x, weight, mask, dtype)
     else:
-        with no_autocast(x):
-            logits = _Widen.apply(x, weight, dtype)  # type: ignore[no-untyped-call]
+        logits = _Widen.apply(x, weight, mask, dtype)  # type: ignore[no-untyped-call]
     return logits if bias is None else logits + bias.to(dtype)
+
+
+def _wide_product(x: Tensor, weight: Tensor, mask: Tensor | None, dtype: torch.dtype) -> Tensor:
+    with no_autocast(x):
+        return functional.linear(finite_padding(x, mask).to(dtype), weight.to(dtype))
 
 
 class _Widen(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, mask: Any, dtype: torch.dtype) -> Tensor:
         ctx.dtype = x.dtype
-        ctx.save_for_backward(x if weight.requires_grad else None, weight)
-        return functional.linear(x.to(dtype), weight.to(dtype))
+        ctx.save_for_backward(x if weight.requires_grad else None, weight, mask)
+        return _wide_product(x, weight, mask, dtype)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        x, weight = ctx.saved_tensors
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, mask = ctx.saved_tensors
+        compiling = torch.compiler.is_compiling()
+        wanted = ctx.needs_input_grad if compiling else internals.wanted_gradients(ctx)
         dx = d_weight = None
         with no_autocast(grad):
-            if ctx.needs_input_grad[0]:
+            if wanted[0]:
                 dx = (grad @ weight.to(grad.dtype)).to(ctx.dtype)
-            if ctx.needs_input_grad[1]:
-                rows = x.reshape(-1, x.shape[-1]).to(grad.dtype)
+            if wanted[1]:
+                rows = finite_padding(x, mask).reshape(-1, x.shape[-1]).to(grad.dtype)
                 d_weight = (grad.reshape(-1, grad.shape[-1]).T @ rows).to(weight.dtype)
-        return dx, d_weight, None
+        return dx, d_weight, None, None

@@ -46,18 +46,13 @@ class Rules:
         checks.check_int("top_k", self.top_k)
         if self.top_k > self.num_experts:
             raise ValueError(f"top_k={self.top_k} is more than num_experts={self.num_experts}")
-        check_route_options(
-            self.num_experts,
-            self.top_k,
-            self.score,
-            self.normalize,
-            self.scale,
-            self.groups,
-            self.group_score,
-        )
+        scoring = (self.score, self.normalize, self.scale, self.groups, self.group_score)
+        with checks.named_as(k="top_k"):
+            check_route_options(self.num_experts, self.top_k, *scoring)
         checks.check_option("policy", self.policy, ("top_k", "sinkhorn", "expert_choice"))
         if self.noise is not None:
-            checked_noise_policy(self.noise, self.noise_eps, "noise")
+            with checks.named_as(eps="noise_eps"):
+                checked_noise_policy(self.noise, self.noise_eps, "noise")
         checks.check_int("min_capacity", self.min_capacity, 0)
         checks.check_option("drop_priority", self.drop_priority, PRIORITIES)
         if self.bias_rate is not None:

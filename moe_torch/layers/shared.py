@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 from moe_core import checks
 from moe_torch.layers.initialization import check_sizes, checked_factory, initialize, weight_std
 from moe_torch.ops.activations import Activation, activate_parts, check_activation
+from moe_torch.ops.tensors import checkpointed
 
 
 class SharedExpert(nn.Module):
@@ -97,8 +97,5 @@ def lean_mlp(
 
     gate = None if gate_proj is None else gate_proj(x)
     inputs = (gate, up_proj(x), None if output_gate is None else output_gate(x))
-    if not torch.is_grad_enabled():
-        return finish(*inputs)
     # The recomputation stops once it has the product's operands, so it repeats no product.
-    y: Tensor = checkpoint(finish, *inputs, use_reentrant=False)
-    return y
+    return checkpointed(finish, *inputs)

@@ -5,18 +5,26 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from moe_core import Routing, checks
+from moe_torch import internals
+from moe_torch.layers.accounting import count_with
 from moe_torch.layers.dispatch import Dispatcher, LocalDispatcher
 from moe_torch.layers.experts import MLPExperts
 from moe_torch.layers.initialization import checked_factory
+from moe_torch.layers.padding import finite_padding
 from moe_torch.layers.policy import RoutingPolicy, policy_of
 from moe_torch.layers.profiling import stage
 from moe_torch.layers.router import Router
 from moe_torch.layers.shared import SharedExpert
 from moe_torch.ops.activations import Activation
-from moe_torch.ops.operands import shaped
+from moe_torch.ops.tensors import checkpointed
+
+# Router's arguments, under SparseMLP's names.
+_ROUTER_NAMES = {"normalize": "router_norm", "noise": "router_noisy_policy"} | {
+    name: f"router_{name}"
+    for name in ("top_k", "capacity_factor_train", "capacity_factor_eval", "min_capacity")
+}
 
 
 class SparseMLP(nn.Module):
@@ -91,35 +99,38 @@ class SparseMLP(nn.Module):
         elif shared_sigmoid_gate:
             raise ValueError("shared_sigmoid_gate=True needs a shared_intermediate_size")
         factory = checked_factory(device, dtype)
-        gate = Router(
-            hidden_size,
-            num_experts,
-            router_top_k,
-            normalize=router_norm,
-            noise=router_noisy_policy,
-            capacity_factor_train=router_capacity_factor_train,
-            capacity_factor_eval=router_capacity_factor_eval,
-            min_capacity=router_min_capacity,
-            balance_coef=None if router_loss else 0.0,
-            z_coef=None if router_loss else 0.0,
-            backend=backend,
-            **factory,
-        )
-        mlp: dict[str, Any] = {"activation": mlp_activation, "gated": mlp_gated, **factory}
+        with checks.named_as(**_ROUTER_NAMES):
+            gate = Router(
+                hidden_size,
+                num_experts,
+                router_top_k,
+                normalize=router_norm,
+                noise=router_noisy_policy,
+                capacity_factor_train=router_capacity_factor_train,
+                capacity_factor_eval=router_capacity_factor_eval,
+                min_capacity=router_min_capacity,
+                balance_coef=None if router_loss else 0.0,
+                z_coef=None if router_loss else 0.0,
+                backend=backend,
+                **factory,
+            )
+        mlp: dict[str, Any] = {"activation": mlp_activation, "gated": mlp_gated}
         mlp.update(bias=mlp_bias, dropout=mlp_dropout)
-        experts = MLPExperts(
-            num_experts,
-            hidden_size,
-            intermediate_size,
-            recompute=recompute,
-            recompute_threshold=recompute_threshold,
-            backend=backend,
-            **mlp,
-        )
+        with checks.named_as(**{name: f"mlp_{name}" for name in mlp}):
+            experts = MLPExperts(
+                num_experts,
+                hidden_size,
+                intermediate_size,
+                recompute=recompute,
+                recompute_threshold=recompute_threshold,
+                backend=backend,
+                **mlp,
+                **factory,
+            )
         shared = None
-        if shared_intermediate_size is not None:
-            width = shared_intermediate_size
-            shared = SharedExpert(hidden_size, width, sigmoid_gate=shared_sigmoid_gate, **mlp)
+        if (width := shared_intermediate_size) is not None:
+            mlp.update(factory, sigmoid_gate=shared_sigmoid_gate)
+            shared = SharedExpert(hidden_size, width, **mlp)
         self._assemble(gate, experts, shared, return_gate_logits)
 
     @classmethod
@@ -169,13 +180,13 @@ class SparseMLP(nn.Module):
 
         Padding, and a token whose slots were all dropped, gets only the shared expert's output.
         """
-        logits, routing = stage("route", self._route, x, mask)
-        tokens, routing = stage("dispatch", _flatten, x, routing)
-        policy = self._policy
-        max_rows = None if policy is None else policy.max_rows(tokens.shape[0])
         shared = self._run_shared if self._has_shared else None
-        outputs = self._dispatcher(tokens, routing, self._run_experts, max_rows, shared)
-        y = stage("combine", _merge, *outputs, x.shape)
+        x = self._checked_input(x, mask)
+        logits, routing = self._route(x, mask)
+        tokens, flat = _flatten(x, routing)
+        outputs = self._dispatcher(tokens, flat, self._run_experts, self._max_rows(tokens), shared)
+        y = self._combine(*outputs, x.shape)
+        count_with(y, routing[0])
         if self.return_gate_logits:
             return y, logits.reshape(tokens.shape[0], logits.shape[-1])
         return y
@@ -187,7 +198,7 @@ class SparseMLP(nn.Module):
         self.return_gate_logits = with_logits
         self._dispatcher: Dispatcher = LocalDispatcher()
 
-    # A converted block, whose children keep their native names, overrides these four.
+    # A converted block, whose children keep their native names, overrides these five.
 
     @property
     def _policy(self) -> RoutingPolicy | None:
@@ -197,6 +208,14 @@ class SparseMLP(nn.Module):
     def _has_shared(self) -> bool:
         return self.shared_experts is not None
 
+    def _checked_input(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        checks.check_tensor("x", x)
+        # A Router sees to its own padding, without the copy that this would make it save.
+        return (
+            x if isinstance(self.gate, Router) and not self._has_shared else finite_padding(x, mask)
+        )
+
+    @stage("route")
     def _route(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Routing]:
         logits, routing = self.gate(x, mask)
         return logits, routing
@@ -205,26 +224,32 @@ class SparseMLP(nn.Module):
         y: Tensor = self.shared_experts(x)  # type: ignore[misc]
         return y
 
+    def _max_rows(self, tokens: Tensor) -> int | None:
+        return None if (policy := self._policy) is None else policy.max_rows(tokens.shape[0])
+
+    @stage("experts")
     def _run_experts(self, x: Tensor, routing: Routing, max_rows: int | None) -> Tensor:
         bound = {"max_rows": max_rows} if isinstance(self.experts, MLPExperts) else {}
-        y: Tensor = stage("experts", lambda *args: self.experts(*args, **bound), x, routing)
+        y: Tensor = self.experts(x, routing, **bound)
         return y
 
+    @stage("shared")
     def _run_shared(self, x: Tensor) -> Tensor:
-        if isinstance(self.experts, MLPExperts) and self.experts._recompute.wanted():
-            y: Tensor = stage(
-                "shared", lambda x: checkpoint(self._shared, x, use_reentrant=False), x
-            )
-            return y
-        return stage("shared", self._shared, x)
+        recompute = isinstance(self.experts, MLPExperts) and self.experts._recompute.wanted()
+        return checkpointed(self._shared, x) if recompute else self._shared(x)
+
+    @stage("combine")
+    def _combine(self, routed: Tensor, shared: Tensor | None, shape: torch.Size) -> Tensor:
+        if shared is not None:
+            routed = routed + shared
+        elif not isinstance(self.experts, MLPExperts):  # Others may have saved their output.
+            routed = routed.clone()
+        return internals.reshape_without_view(routed, shape)
 
 
+@stage("dispatch")
 def _flatten(x: Tensor, routing: Routing) -> tuple[Tensor, Routing]:
     checks.check_routing(routing)
     tokens = math.prod(x.shape[:-1])
     weights, indices = (part.reshape(tokens, part.shape[-1]) for part in routing)
     return x.reshape(tokens, x.shape[-1]), Routing(weights, indices)
-
-
-def _merge(routed: Tensor, shared: Tensor | None, shape: torch.Size) -> Tensor:
-    return shaped(routed if shared is None else routed + shared, shape)

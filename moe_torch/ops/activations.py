@@ -1,6 +1,8 @@
 """The step between an expert's two projections."""
 
+import functools
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -39,6 +41,13 @@ class ClampedSwiGLU:
 Activation = str | ClampedSwiGLU | Callable[[Tensor], Tensor]
 
 
+@dataclass(frozen=True)
+class WholeActivation:
+    """A function of all of ``h``, which splits it into gate and up by itself."""
+
+    function: Callable[[Tensor], Tensor]
+
+
 class Nonlinearity(NamedTuple):
     """A named activation with its options: all that a backend needs to turn ``h`` into ``a``."""
 
@@ -62,12 +71,12 @@ def check_activation(activation: Activation, gated: bool, interleaved: bool = Fa
         raise ValueError(f"activation={activation!r} needs a gate; use gated experts, or 'silu'")
 
 
-def is_fusable(activation: Activation) -> bool:
+def is_fusable(activation: Activation | WholeActivation) -> bool:
     return isinstance(activation, (str, ClampedSwiGLU))
 
 
 def describe(
-    activation: Activation, gated: bool, interleaved: bool, dropout: float
+    activation: Activation | WholeActivation, gated: bool, interleaved: bool, dropout: float
 ) -> Nonlinearity:
     """Spell out a fusable activation."""
     if isinstance(activation, ClampedSwiGLU):
@@ -77,8 +86,30 @@ def describe(
     return Nonlinearity(name, gated, interleaved, 0.0, 0.0, float(dropout))
 
 
-def activate(h: Tensor, activation: Activation, gated: bool, interleaved: bool = False) -> Tensor:
+def activation_of(step: Nonlinearity) -> Activation:
+    """The reverse of ``describe``."""
+    return ClampedSwiGLU(step.alpha, step.limit) if step.name == "clamped_swiglu" else step.name
+
+
+@functools.cache
+def clamp_has_slope_at_bound() -> bool:
+    """Whether ``clamp``'s gradient exactly at a bound is 1, as up to torch 2.13, and not 0."""
+
+    def probe() -> bool:
+        x = torch.ones((), device="cpu", requires_grad=True)
+        return bool(torch.autograd.grad(x.clamp(max=1.0), x)[0])
+
+    # A new thread has autograd on and no mode active, even while an operator is running.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(probe).result()
+
+
+def activate(
+    h: Tensor, activation: Activation | WholeActivation, gated: bool, interleaved: bool = False
+) -> Tensor:
     """Apply any activation with ordinary autograd: ``[..., 2I or I]`` to ``[..., I]``."""
+    if isinstance(activation, WholeActivation):
+        return activation.function(h)
     gate, up = split_gate(h, interleaved) if gated else (None, h)
     return activate_parts(gate, up, activation)
 

@@ -1,32 +1,32 @@
-"""What a backend provides, and which one runs."""
+"""What a backend provides."""
 
-import importlib.util
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from moe_core import checks
 from moe_torch.ops.activations import Nonlinearity
+from moe_torch.ops.projection import Projection, ProjectionGradients
 
 BACKENDS = ("auto", "torch", "triton")
 
 
-class ExpertWeights(NamedTuple):
-    """The experts' parameters, in the dtype of ``x`` and with any strides."""
+class Operands(NamedTuple):
+    """What both passes of the fused operation read. The projections have the dtype of ``x``."""
 
-    w_in: Tensor  # [E, 2I or I, H]
-    w_out: Tensor  # [E, H, I]
-    b_in: Tensor | None  # [E, 2I or I]
-    b_out: Tensor | None  # [E, H]
+    x: Tensor  # [T, H]
+    weights: Tensor  # [T, k], fp32 or fp64
+    up: Projection  # H to 2I or I
+    down: Projection  # I to H
+    step: Nonlinearity
+    seed: Tensor | None = None  # 0-d int64, given with dropout
 
 
 class Saved(NamedTuple):
-    """What forward leaves for backward, beside its inputs. All are fresh and contiguous."""
+    """What forward leaves for backward, beside its operands. All are fresh and contiguous."""
 
     h: Tensor  # [rows, 2I or I] in a layout of the backend's own; [0, 2I or I] if not kept
     order: Tensor  # [rows] int64: the first rows of sort_by_expert's order
     counts: Tensor  # [E] int64
-    last_use: bool = False  # Nothing reads h after this backward, which may therefore destroy it.
 
 
 class Gradients(NamedTuple):
@@ -34,47 +34,31 @@ class Gradients(NamedTuple):
 
     x: Tensor | None  # contiguous
     weights: Tensor | None  # contiguous
-    w_in: Tensor | None  # This and the rest are laid out as torch.empty_like(parameter).
-    w_out: Tensor | None
-    b_in: Tensor | None
-    b_out: Tensor | None
+    up: ProjectionGradients
+    down: ProjectionGradients
 
 
 class Backend(Protocol):
     """A module with these functions. They run without autograd or autocast, on checked shapes.
 
-    Inputs have any strides and can be empty. Results are fresh, contiguous and fully written.
+    Inputs have any strides, can be empty, and are never written. Results are fresh, contiguous and
+    fully written.
     """
 
     def mlp_forward(
-        self,
-        x: Tensor,
-        weights: Tensor,
-        indices: Tensor,
-        experts: ExpertWeights,
-        step: Nonlinearity,
-        seed: Tensor | None,
-        rows: int,
-        keep_h: bool,
+        self, operands: Operands, indices: Tensor, rows: int, keep_h: bool
     ) -> tuple[Tensor, Saved]:
-        """Return ``y[T, H]`` from ``x[T, H]``, fp32 or fp64 ``weights[T, k]`` and int64 indices.
+        """Return ``y[T, H]``, for int64 ``indices[T, k]``.
 
         An index outside ``0..E - 1`` is an empty slot, whatever its weight. ``rows`` bounds the
-        filled slots; more are an error. ``seed`` is a 0-d int64 tensor, given with dropout.
+        filled slots; more are an error.
         """
 
-    def mlp_backward(
-        self,
-        dy: Tensor,
-        x: Tensor,
-        weights: Tensor,
-        saved: Saved,
-        experts: ExpertWeights,
-        step: Nonlinearity,
-        seed: Tensor | None,
-        out: Gradients,
-    ) -> None:
+    def mlp_backward(self, dy: Tensor, operands: Operands, saved: Saved, out: Gradients) -> None:
         """Fill ``out``. Recompute ``h`` if it was not kept."""
+
+    def dropout_factors(self, operands: Operands, saved: Saved) -> Tensor:
+        """``[rows, I]``: what forward multiplied each filled row's activation by."""
 
     def grouped_product(
         self, rows: Tensor, weight: Tensor, counts: Tensor, bias: Tensor | None
@@ -83,22 +67,3 @@ class Backend(Protocol):
 
     def grouped_outer(self, left: Tensor, right: Tensor, counts: Tensor) -> Tensor:
         """``left[R, N].T @ right[R, K]`` by group, as ``[E, N, K]``; zero for an idle expert."""
-
-
-def select_backend(name: str, x: Tensor) -> Backend:
-    """Return the backend for this device and dtype, or say why the named one cannot run."""
-    from moe_torch.ops import torch_backend
-
-    checks.check_option("backend", name, BACKENDS)
-    if name == "torch" or (name == "auto" and not x.is_cuda):
-        return torch_backend
-    obstacle: str | None = "Triton is not installed"
-    if importlib.util.find_spec("triton") is not None:
-        from moe_torch.ops import triton_backend
-
-        obstacle = triton_backend.obstacle(x.device, x.dtype)
-        if obstacle is None:
-            return triton_backend
-    if name == "auto":
-        return torch_backend
-    raise ValueError(f"backend='triton' cannot run here: {obstacle}; use backend='auto' or 'torch'")

@@ -1,44 +1,49 @@
-"""The composed path: the layer's steps as separate differentiable operations."""
+"""The composed path: the experts' steps as separate differentiable operations."""
 
-from collections.abc import Callable
 from functools import partial
 
-import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
+from torch.nn import functional
 
 from moe_core import Routing, combine, permute, sort_by_expert
+from moe_torch.ops.activations import activate
+from moe_torch.ops.grouped import grouped_linear
+from moe_torch.ops.projection import Projection
+from moe_torch.ops.spec import Spec
+from moe_torch.ops.tensors import checkpointed
 
-# Maps rows in expert order, and the experts' counts, to output rows.
-RowFunction = Callable[[Tensor, Tensor], Tensor]
 
-
-def compose(
+def composed_mlp(
     x: Tensor,
     routing: Routing,
-    num_experts: int,
-    function: RowFunction,
-    *,
-    max_rows: int | None = None,
-    recompute: bool = False,
+    up: Projection,
+    down: Projection,
+    spec: Spec,
+    rows: int,
+    dropout_factors: Tensor | None = None,
 ) -> Tensor:
-    """Permute ``x``, apply ``function(rows, counts)`` and combine the result."""
-    run = partial(_run, num_experts=num_experts, function=function, max_rows=max_rows)
-    if recompute and torch.is_grad_enabled():
-        y: Tensor = checkpoint(run, x, *routing, use_reentrant=False)
-        return y
-    return run(x, *routing)
+    """Permute, project, activate, project and combine. ``dropout_factors`` replaces the draw."""
+    up, down = up.to(x.dtype), down.to(x.dtype)
+
+    def run(x: Tensor, weights: Tensor, indices: Tensor) -> Tensor:
+        permutation = sort_by_expert(indices, up.data.shape[0])
+        project = partial(_project, counts=permutation.counts, backend=spec.backend)
+        h = project(permute(x, permutation, max_rows=rows), up)
+        a = activate(h, spec.activation, spec.gated, spec.interleaved)
+        if dropout_factors is None:
+            out = project(functional.dropout(a, spec.dropout), down)
+        else:
+            out = project((a * dropout_factors).to(a.dtype), down)
+        if spec.epilogue is not None:
+            out = spec.epilogue(out, permutation.counts)
+        return combine(out, permutation, weights)
+
+    return checkpointed(run, x, *routing) if spec.recompute else run(x, *routing)
 
 
-def _run(
-    x: Tensor,
-    weights: Tensor,
-    indices: Tensor,
-    *,
-    num_experts: int,
-    function: RowFunction,
-    max_rows: int | None,
-) -> Tensor:
-    permutation = sort_by_expert(indices, num_experts)
-    rows = permute(x, permutation, max_rows=max_rows)
-    return combine(function(rows, permutation.counts), permutation, weights)
+def _project(rows: Tensor, p: Projection, counts: Tensor, backend: str) -> Tensor:
+    out = grouped_linear(rows, p.data, counts, p.bias, backend=backend)
+    if p.lora_a is None or p.lora_b is None:
+        return out
+    low = grouped_linear(rows, p.lora_a, counts, backend=backend) * p.lora_scale
+    return out + grouped_linear(low, p.lora_b, counts, backend=backend)

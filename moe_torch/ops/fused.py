@@ -1,147 +1,212 @@
-"""The fused path: a pair of custom operators around a backend's forward and backward."""
+"""The fused path: a pair of custom operators around a backend's forward and backward.
+
+An operator takes no tuple, and a list with None in it loses its gradients. So the operands travel
+as a list of those that are present, and a *layout* that names them.
+"""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
-from moe_core import checks
-from moe_torch.ops import memory, operands
-from moe_torch.ops.activations import Nonlinearity
-from moe_torch.ops.backend import ExpertWeights, Gradients, Saved, select_backend
+from moe_core import Routing, checks
+from moe_torch import internals
+from moe_torch.ops.activations import Nonlinearity, activation_of, describe
+from moe_torch.ops.backend import Gradients, Operands, Saved
+from moe_torch.ops.composed import composed_mlp
+from moe_torch.ops.projection import Projection, ProjectionGradients
+from moe_torch.ops.selection import select_backend
+from moe_torch.ops.spec import Spec
+from moe_torch.ops.tensors import no_autocast
+from moe_torch.ops.torch_backend import decoding
+
+_FIELDS = ProjectionGradients._fields
+_NAMES = ("x", "weights", *(f"{side}.{field}" for field in _FIELDS for side in ("up", "down")))
+_WAY_OUT = "pass fused=False to expert_mlp or MLPExperts, or set layer.experts.fused = False"
 
 
 def fused_mlp(
-    x: Tensor,
-    weights: Tensor,
-    indices: Tensor,
-    experts: ExpertWeights,
-    step: Nonlinearity,
-    rows: int,
-    recompute: bool,
-    backend: str,
+    x: Tensor, routing: Routing, up: Projection, down: Projection, spec: Spec, rows: int
 ) -> Tensor:
-    """Run checked, flattened and cast arguments through the operator."""
+    """Run checked and flattened arguments, in the dtype of ``x``."""
+    weights, indices = routing
+    step = describe(spec.activation, spec.gated, spec.interleaved, spec.dropout)
+    operands = Operands(x, weights, up, down, step)
+    if internals.in_forward_mode():
+        _refuse_tangents(*_flatten(operands)[0])
+    elif spec.backend != "triton" and decoding.suits(operands, indices):
+        return decoding.decode(operands, indices)
+    tensors, layout = _flatten(Operands(x, weights, up.to(x.dtype), down.to(x.dtype), step))
     seed = torch.randint(2**62, (), device=x.device) if step.dropout else None
-    inputs = (x, weights, *experts)
-    learning = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
-    keep_h = learning and not recompute
-    y: Tensor = _forward(*inputs, seed, indices, rows, keep_h, *step, backend)[0]
+    learning = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+    options = (layout, up.lora_scale, down.lora_scale, *step, spec.backend)
+    y: Tensor = _forward(tensors, indices, seed, rows, learning and not spec.recompute, *options)[0]
     return y
 
 
-@torch.library.custom_op("moe_torch::expert_mlp", mutates_args=())
+def _flatten(operands: Operands) -> tuple[list[Tensor], str]:
+    pairs = zip(operands.up.tensors, operands.down.tensors, strict=True)
+    every = [operands.x, operands.weights, *(tensor for pair in pairs for tensor in pair)]
+    names = [name for name, tensor in zip(_NAMES, every, strict=True) if tensor is not None]
+    return [tensor for tensor in every if tensor is not None], " ".join(names)
+
+
+def _unflatten(values: Sequence[Any], layout: str) -> tuple[Any, Any, list[Any], list[Any]]:
+    """The values for ``x``, the weights, and each tensor of the two projections."""
+    named = dict(zip(layout.split(), values, strict=True))
+    x, weights, *rest = map(named.get, _NAMES)
+    return x, weights, rest[0::2], rest[1::2]
+
+
+def _operands(tensors: Sequence[Tensor], seed: Tensor | None, options: Sequence[Any]) -> Operands:
+    layout, up_scale, down_scale, *step, _ = options
+    x, weights, up, down = _unflatten(tensors, layout)
+    projections = Projection(*up, up_scale), Projection(*down, down_scale)  # type: ignore[call-arg]
+    return Operands(x, weights, *projections, Nonlinearity(*step), seed)
+
+
+_OPTIONS = (
+    "str layout, float up_scale, float down_scale, str activation, bool gated, bool interleaved, "
+    "float alpha, float limit, float dropout, str backend"
+)
+
+
+@torch.library.custom_op(
+    "moe_torch::expert_mlp",
+    mutates_args=(),
+    schema=f"(Tensor[] tensors, Tensor indices, Tensor? seed, SymInt rows, bool keep_h, {_OPTIONS})"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+)
 def _forward(
-    x: Tensor,
-    weights: Tensor,
-    w_in: Tensor,
-    w_out: Tensor,
-    b_in: Tensor | None,
-    b_out: Tensor | None,
-    seed: Tensor | None,
-    indices: Tensor,
-    rows: int,
-    keep_h: bool,
-    activation: str,
-    gated: bool,
-    interleaved: bool,
-    alpha: float,
-    limit: float,
-    dropout: float,
-    backend: str,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    experts = ExpertWeights(w_in, w_out, b_in, b_out)
-    step = Nonlinearity(activation, gated, interleaved, alpha, limit, dropout)
-    with operands.no_autocast(x):
-        y, saved = select_backend(backend, x).mlp_forward(
-            x, weights, indices, experts, step, seed, rows, keep_h
-        )
-    return y, saved.h, saved.order, saved.counts
+    tensors: list[Tensor], indices: Tensor, seed: Any, rows: int, keep_h: bool, *options: Any
+) -> tuple[Tensor, ...]:
+    operands = _operands(tensors, seed, options)
+    with no_autocast(operands.x):
+        backend = select_backend(options[-1], operands.x)
+        y, saved = backend.mlp_forward(operands, indices, rows, keep_h)
+    return y, *saved
 
 
 @_forward.register_fake
-def _(x: Tensor, weights: Tensor, w_in: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    indices, rows, keep_h = rest[4:7]
-    h = x.new_empty(rows if keep_h else 0, w_in.shape[1])
-    return x.new_empty(x.shape), h, indices.new_empty(rows), indices.new_empty(w_in.shape[0])
+def _(
+    tensors: list[Tensor], indices: Tensor, seed: Any, rows: int, keep_h: bool, *_: Any
+) -> tuple[Tensor, ...]:
+    x, (experts, columns, _depth) = tensors[0], tensors[2].shape
+    h = x.new_empty(rows if keep_h else 0, columns)
+    return x.new_empty(x.shape), h, indices.new_empty(rows), indices.new_empty(experts)
 
 
-@torch.library.custom_op("moe_torch::expert_mlp_backward", mutates_args=())
+@torch.library.custom_op(
+    "moe_torch::expert_mlp_backward",
+    mutates_args=(),
+    schema=f"(Tensor dy, bool[] needs, Tensor[] tensors, Tensor[] saved, Tensor? seed, {_OPTIONS})"
+    " -> Tensor[]",
+)
 def _backward(
-    dy: Tensor,
-    needs: Sequence[bool],
-    last_use: bool,
-    x: Tensor,
-    weights: Tensor,
-    w_in: Tensor,
-    w_out: Tensor,
-    b_in: Tensor | None,
-    b_out: Tensor | None,
-    seed: Tensor | None,
-    h: Tensor,
-    order: Tensor,
-    counts: Tensor,
-    activation: str,
-    gated: bool,
-    interleaved: bool,
-    alpha: float,
-    limit: float,
-    dropout: float,
-    backend: str,
+    dy: Tensor, needs: list[bool], tensors: Any, saved: Any, seed: Any, *options: Any
 ) -> list[Tensor]:
-    experts = ExpertWeights(w_in, w_out, b_in, b_out)
-    step = Nonlinearity(activation, gated, interleaved, alpha, limit, dropout)
-    pairs = zip((x, weights), needs, strict=False)
-    out = [memory.empty(t.shape, t) if need else None for t, need in pairs]
-    out += [
-        memory.empty_like(t) if need and t is not None else None
-        for t, need in zip(experts, needs[2:], strict=True)
-    ]
-    saved = Saved(h, order, counts, last_use)
-    with operands.no_autocast(x):
-        select_backend(backend, x).mlp_backward(
-            dy, x, weights, saved, experts, step, seed, Gradients(*out)
-        )
-    return [grad for grad in out if grad is not None]
+    operands, grads = _operands(tensors, seed, options), _destinations(tensors, needs)
+    with no_autocast(dy):
+        backend = select_backend(options[-1], dy)
+        backend.mlp_backward(dy, operands, Saved(*saved), _gradients(grads, options[0]))
+    return [grad for grad in grads if grad is not None]
 
 
 @_backward.register_fake
-def _(dy: Tensor, needs: Sequence[bool], last_use: bool, *inputs: Any) -> list[Tensor]:
+def _(dy: Tensor, needs: list[bool], tensors: list[Tensor], *_: Any) -> list[Tensor]:
+    return [grad for grad in _destinations(tensors, needs) if grad is not None]
+
+
+def _destinations(tensors: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor | None]:
     return [
-        inputs[i].new_empty(inputs[i].shape) if i < 2 else torch.empty_like(inputs[i])
-        for i, need in enumerate(needs)
-        if need
+        None if not need else t.new_empty(t.shape) if i < 2 else torch.empty_like(t)
+        for i, (t, need) in enumerate(zip(tensors, needs, strict=True))
     ]
 
 
+def _gradients(grads: Sequence[Tensor | None], layout: str) -> Gradients:
+    x, weights, up, down = _unflatten(grads, layout)
+    return Gradients(x, weights, ProjectionGradients(*up), ProjectionGradients(*down))
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.options = inputs[10:]
-    ctx.save_for_backward(*inputs[:7], *output[1:])
+    tensors, _, seed, _, _, *ctx.options = inputs
+    ctx.save_for_backward(seed, *output[1:], *tensors)
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)  # Or backward would be handed zeros the size of h.
 
 
-def _differentiate(ctx: Any, dy: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
-    if dy is None:
-        return (None,) * len(ctx.needs_input_grad)
-    needs = list(ctx.needs_input_grad[:6])
-    # Only in a plain eager pass, as a traced or a batched one could run the operator again.
-    last_use = (
-        checks.is_readable(dy)
-        and not torch._C._functorch.is_legacy_batchedtensor(dy)
-        and not torch._C._autograd._get_current_graph_task_keep_graph()
-    )
-    grads = iter(_backward(dy, needs, last_use, *ctx.saved_tensors, *ctx.options))
-    return tuple(next(grads) if need else None for need in ctx.needs_input_grad)
+def _differentiate(ctx: Any, dy: Tensor | None, *_: Tensor | None) -> tuple[Any, ...]:
+    count, rest = len(ctx.needs_input_grad[0]), [None] * (len(ctx.needs_input_grad) - 1)
+    needs = internals.wanted_gradients(ctx)[:count]
+    if dy is None or not any(needs):
+        return [None] * count, *rest
+    _refuse_tangents(dy)
+    seed, h, order, counts, *tensors = ctx.saved_tensors
+    if torch.is_grad_enabled() and "lora" in ctx.options[0]:
+        grads = _differentiable_backward(dy, needs, tensors, [h, order, counts], seed, ctx.options)
+    else:
+        grads = _backward(dy, needs, tensors, [h, order, counts], seed, *ctx.options)
+    found = iter(grads)
+    return [next(found) if need else None for need in needs], *rest
+
+
+def _differentiable_backward(
+    dy: Tensor, needs: list[bool], tensors: Any, kept: Any, seed: Any, options: Sequence[Any]
+) -> Sequence[Tensor]:
+    """Adapted experts have second derivatives: ``create_graph`` takes the composed path."""
+    # Aliases, or the gradient of x would also take in the router's path from x to the weights.
+    tensors, saved = [t.view_as(t) for t in tensors], Saved(*kept)
+    x, weights, up, down, step, _ = operands = _operands(tensors, seed, options)
+    rows = torch.arange(len(saved.order), device=x.device)
+    owners = torch.bucketize(rows, saved.counts.cumsum(0), right=True)
+    indices = torch.full((weights.numel(),), -1, device=x.device)
+    indices[saved.order] = owners.masked_fill(owners == len(saved.counts), -1)
+    spec = Spec(activation_of(step), step.gated, step.interleaved, backend=options[-1])
+    with no_autocast(x):
+        with torch.no_grad():
+            backend = select_backend(spec.backend, x)
+            factors = None if seed is None else backend.dropout_factors(operands, saved)
+        routing = Routing(weights, indices.view(weights.shape))
+        y = composed_mlp(x, routing, up, down, spec, len(rows), factors)
+    wanted = [t for t, need in zip(tensors, needs, strict=True) if need]
+    return torch.autograd.grad(y, wanted, dy, create_graph=True)
 
 
 def _refuse_second_derivative(ctx: Any, *_: Any) -> None:
-    raise RuntimeError(
-        "the fused expert_mlp has no second derivative; pass fused=False to expert_mlp or "
-        "MLPExperts, or set layer.experts.fused = False"
-    )
+    raise RuntimeError(f"the fused expert_mlp has no second derivative; {_WAY_OUT}")
+
+
+def _refuse_tangents(*tensors: Tensor) -> None:
+    for tensor in tensors if internals.in_forward_mode() else ():
+        tangent = torch.autograd.forward_ad.unpack_dual(tensor).tangent
+        if tangent is not None or checks.in_transform(tensor):
+            raise RuntimeError(f"the fused expert_mlp has no forward-mode derivative; {_WAY_OUT}")
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)
 _backward.register_autograd(_refuse_second_derivative)
+
+
+@register_flop_formula(torch.ops.moe_torch.expert_mlp, get_raw=True)
+def _(tensors: Any, indices: Any, seed: Any, rows: int, _: bool, *options: Any, **__: Any) -> int:
+    operands = _operands(tensors, seed, options)
+    return rows * (_flops(operands.up.tensors) + _flops(operands.down.tensors))
+
+
+@register_flop_formula(torch.ops.moe_torch.expert_mlp_backward, get_raw=True)
+def _(dy: Any, needs: Any, tensors: Any, saved: Any, seed: Any, *options: Any, **_: Any) -> int:
+    operands, (h, order, _counts) = _operands(tensors, seed, options), saved
+    out = _gradients([t if n else None for t, n in zip(tensors, needs, strict=True)], options[0])
+    needs_dh = out.x is not None or out.up.is_wanted
+    up_products = int(out.x is not None) + int(h.shape[0] < order.shape[0])
+    flops = _flops(operands.up.tensors) * up_products + _flops(out.up) + _flops(out.down)
+    flops += _flops(operands.down.tensors) * int(needs_dh or out.weights is not None)
+    return flops * int(order.shape[0])
+
+
+def _flops(stacks: Sequence[Tensor | None]) -> int:
+    """Of one row's products with these matrices."""
+    return sum(2 * t.shape[1] * t.shape[2] for t in stacks if t is not None and t.dim() == 3)

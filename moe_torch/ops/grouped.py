@@ -4,10 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
 from moe_core import checks
-from moe_torch.ops import operands
-from moe_torch.ops.backend import BACKENDS, select_backend
+from moe_torch import internals
+from moe_torch.ops.backend import BACKENDS
+from moe_torch.ops.selection import select_backend
+from moe_torch.ops.tensors import check_operands, check_stack, compute_dtype, no_autocast
 
 
 def grouped_linear(
@@ -35,8 +38,8 @@ def grouped_linear(
         tensor([2., 3., 3., 0.])
     """
     checks.check_option("backend", backend, BACKENDS)
-    operands.check_stack("weight", weight, "[experts, out_features, in_features]")
-    operands.check_operands("rows", rows, weight=weight, bias=bias)
+    check_stack("weight", weight, "[experts, out_features, in_features]")
+    check_operands("rows", rows, weight=weight, bias=bias)
     checks.check_shape("rows", rows, (rows.shape[0], weight.shape[2]), "[rows, in_features]")
     if bias is not None:
         checks.check_shape("bias", bias, weight.shape[:2], "[experts, out_features]")
@@ -47,32 +50,45 @@ def grouped_linear(
     if checks.is_readable(counts) and (total := int(counts.sum())) > rows.shape[0]:
         raise ValueError(f"counts sums to {total}, but rows has only {rows.shape[0]} rows")
 
-    dtype = operands.compute_dtype(rows)
-    bias = operands.cast(bias, dtype)
-    out: Tensor = _product(rows.to(dtype), weight.to(dtype), counts.long(), bias, backend)
+    dtype = compute_dtype(rows)
+    bias = None if bias is None else bias.to(dtype)
+    return _product(rows.to(dtype), weight.to(dtype), counts.long(), bias, backend)
+
+
+def _product(
+    rows: Tensor, weight: Tensor, counts: Tensor, bias: Tensor | None, backend: str
+) -> Tensor:
+    function: Any = _ProductWithTangent.apply if internals.in_forward_mode() else _product_op
+    out: Tensor = function(rows, weight, counts, bias, backend)
+    return out
+
+
+def _outer(left: Tensor, right: Tensor, counts: Tensor, backend: str) -> Tensor:
+    function: Any = _OuterWithTangent.apply if internals.in_forward_mode() else _outer_op
+    out: Tensor = function(left, right, counts, backend)
     return out
 
 
 @torch.library.custom_op("moe_torch::grouped_product", mutates_args=())
-def _product(
+def _product_op(
     rows: Tensor, weight: Tensor, counts: Tensor, bias: Tensor | None, backend: str
 ) -> Tensor:
-    with operands.no_autocast(rows):
+    with no_autocast(rows):
         return select_backend(backend, rows).grouped_product(rows, weight, counts, bias)
 
 
 @torch.library.custom_op("moe_torch::grouped_outer", mutates_args=())
-def _outer(left: Tensor, right: Tensor, counts: Tensor, backend: str) -> Tensor:
-    with operands.no_autocast(left):
+def _outer_op(left: Tensor, right: Tensor, counts: Tensor, backend: str) -> Tensor:
+    with no_autocast(left):
         return select_backend(backend, left).grouped_outer(left, right, counts)
 
 
-@_product.register_fake
+@_product_op.register_fake
 def _(rows: Tensor, weight: Tensor, counts: Tensor, bias: Tensor | None, backend: str) -> Tensor:
     return rows.new_empty(rows.shape[0], weight.shape[1])
 
 
-@_outer.register_fake
+@_outer_op.register_fake
 def _(left: Tensor, right: Tensor, counts: Tensor, backend: str) -> Tensor:
     return left.new_empty(counts.shape[0], left.shape[1], right.shape[1])
 
@@ -89,27 +105,76 @@ def _save_factors(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _product_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     rows, weight, counts = ctx.saved_tensors
+    wants_rows, wants_weight, _, *wants_bias = internals.wanted_gradients(ctx)
     d_rows = d_weight = d_bias = None
-    if ctx.needs_input_grad[0]:
+    if wants_rows:
         d_rows = _product(grad, weight.mT, counts, None, ctx.backend)
-    if ctx.needs_input_grad[1] and ctx.transposed:  # In the weight's layout, which saves a copy.
+    if wants_weight and ctx.transposed:  # In the weight's layout, which saves a copy.
         d_weight = _outer(rows, grad, counts, ctx.backend).mT
-    elif ctx.needs_input_grad[1]:
+    elif wants_weight:
         d_weight = _outer(grad, rows, counts, ctx.backend)
-    if ctx.needs_input_grad[3]:
+    if any(wants_bias):
         d_bias = _outer(grad, grad.new_ones(grad.shape[0], 1), counts, ctx.backend).squeeze(2)
     return d_rows, d_weight, None, d_bias, None
 
 
 def _outer_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     left, right, counts = ctx.saved_tensors
-    d_left = d_right = None
-    if ctx.needs_input_grad[0]:
-        d_left = _product(right, grad, counts, None, ctx.backend)
-    if ctx.needs_input_grad[1]:
-        d_right = _product(left, grad.mT, counts, None, ctx.backend)
+    wants_left, wants_right, _ = internals.wanted_gradients(ctx)
+    d_left = _product(right, grad, counts, None, ctx.backend) if wants_left else None
+    d_right = _product(left, grad.mT, counts, None, ctx.backend) if wants_right else None
     return d_left, d_right, None, None
 
 
-_product.register_autograd(_product_backward, setup_context=_save_factors)
-_outer.register_autograd(_outer_backward, setup_context=_save_factors)
+_product_op.register_autograd(_product_backward, setup_context=_save_factors)
+_outer_op.register_autograd(_outer_backward, setup_context=_save_factors)
+
+
+class _WithTangent(torch.autograd.Function):
+    """An operator cannot register a forward-mode rule, so a Function around it has that."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.backend, ctx.transposed = inputs[-1], False
+        ctx.save_for_backward(*inputs[:3])
+        ctx.save_for_forward(*inputs[:3])
+
+
+class _ProductWithTangent(_WithTangent):
+    backward = staticmethod(_product_backward)
+
+    @staticmethod
+    def forward(*inputs: Any) -> Any:
+        return _product_op(*inputs)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Tensor:
+        (rows, weight, counts), (d_rows, d_weight, _, d_bias, _) = ctx.saved_tensors, tangents
+        along_rows = _product(d_rows, weight, counts, d_bias, ctx.backend)
+        return along_rows + _product(rows, d_weight, counts, None, ctx.backend)
+
+
+class _OuterWithTangent(_WithTangent):
+    backward = staticmethod(_outer_backward)
+
+    @staticmethod
+    def forward(*inputs: Any) -> Any:
+        return _outer_op(*inputs)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Tensor:
+        (left, right, counts), (d_left, d_right, _, _) = ctx.saved_tensors, tangents
+        along_left = _outer(d_left, right, counts, ctx.backend)
+        return along_left + _outer(left, d_right, counts, ctx.backend)
+
+
+@register_flop_formula(torch.ops.moe_torch.grouped_product)
+def _(rows: torch.Size, weight: torch.Size, *_: Any, **__: Any) -> int:
+    return 2 * rows[0] * weight[1] * weight[2]
+
+
+@register_flop_formula(torch.ops.moe_torch.grouped_outer)
+def _(left: torch.Size, right: torch.Size, *_: Any, **__: Any) -> int:
+    return 2 * left[0] * left[1] * right[1]

@@ -1,18 +1,18 @@
-"""``expert_mlp``: the whole expert computation, from tokens to tokens."""
+"""``expert_mlp`` and ``run_experts``: the whole expert computation, from tokens to tokens."""
 
 import math
 
+import torch
 from torch import Tensor
-from torch.nn import functional
 
 from moe_core import Routing, checks
-from moe_torch.ops import activations, operands
-from moe_torch.ops.activations import Activation
-from moe_torch.ops.backend import BACKENDS, ExpertWeights
-from moe_torch.ops.composed import compose
+from moe_torch.ops.activations import Activation, check_activation, is_fusable
+from moe_torch.ops.backend import BACKENDS
+from moe_torch.ops.composed import composed_mlp
 from moe_torch.ops.fused import fused_mlp
-from moe_torch.ops.grouped import grouped_linear
-from moe_torch.ops.torch_backend import decoding
+from moe_torch.ops.projection import Projection
+from moe_torch.ops.spec import Spec
+from moe_torch.ops.tensors import check_operands, check_stack, compute_dtype, shaped
 
 
 def expert_mlp(
@@ -52,7 +52,8 @@ def expert_mlp(
         dropout: The probability of zeroing an element after the activation. Always applied.
         max_rows: A bound on the filled slots, which sizes the buffers in place of ``T * k``.
         recompute: Save only ``x`` and the routing, and repeat the first projection in backward.
-        fused: False takes the composed path, which saves more and has second derivatives.
+        fused: False takes the composed path, which saves more and has second and forward-mode
+            derivatives.
         backend: ``"torch"``, ``"triton"``, or ``"auto"`` for Triton on a GPU that it supports.
 
     Example:
@@ -64,39 +65,66 @@ def expert_mlp(
 
     Reference: Guo et al., SonicMoE, 2025, for the backward pass.
     """
-    activations.check_activation(activation, gated, interleaved)
+    check_activation(activation, gated, interleaved)
     checks.check_option("backend", backend, BACKENDS)
     checks.check_number("dropout", dropout, 0, 1)
-    experts = ExpertWeights(w_in, w_out, b_in, b_out)
-    _check_weights(x, experts, gated)
-    weights, indices = checked_routing(routing, x, w_in.shape[0])
-    few = fused and not dropout and backend != "triton" and decoding.suits(x, indices)
-    rows = 0 if few and max_rows is None else rows_needed(indices, max_rows)
-
-    dtype = operands.compute_dtype(x)
-    tokens = operands.shaped(x, (indices.shape[0], x.shape[-1])).to(dtype)
-    if any(t is not None and t.dtype != dtype for t in experts):
-        biases = (operands.cast(b_in, dtype), operands.cast(b_out, dtype))
-        experts = ExpertWeights(w_in.to(dtype), w_out.to(dtype), *biases)
-    if few:
-        y = decoding.decode(tokens, weights, indices, experts, activation, gated, interleaved)
-        return operands.shaped(y, x.shape)
-    if fused and activations.is_fusable(activation):
-        step = activations.describe(activation, gated, interleaved, dropout)
-        y = fused_mlp(tokens, weights, indices, experts, step, rows, recompute, backend)
-        return operands.shaped(y, x.shape)
-
-    def mlp(rows: Tensor, counts: Tensor) -> Tensor:
-        h = grouped_linear(rows, experts.w_in, counts, experts.b_in, backend=backend)
-        a = functional.dropout(activations.activate(h, activation, gated, interleaved), dropout)
-        return grouped_linear(a, experts.w_out, counts, experts.b_out, backend=backend)
-
-    flat = Routing(weights, indices)
-    y = compose(tokens, flat, len(w_in), mlp, max_rows=rows, recompute=recompute)
-    return operands.shaped(y, x.shape)
+    up, down = Projection(w_in, b_in), Projection(w_out, b_out)
+    check_projections(x, up, down, gated, ("w_in", "w_out"), ("b_in", "b_out"))
+    spec = Spec(activation, gated, interleaved, dropout, recompute, fused, backend)
+    return run_experts(x, routing, up, down, spec, max_rows)
 
 
-def checked_routing(routing: Routing, x: Tensor, num_experts: int) -> Routing:
+def run_experts(
+    x: Tensor,
+    routing: Routing,
+    up: Projection,
+    down: Projection,
+    spec: Spec,
+    max_rows: int | None = None,
+) -> Tensor:
+    """The one way to the experts, for projections that are known to suit ``x[..., H]``."""
+    routing = _checked_routing(routing, x, up.data.shape[0])
+    rows = _rows_needed(routing.indices, max_rows)
+    dtype, flat = compute_dtype(x), (routing.indices.shape[0], x.shape[-1])
+    tokens = (x if x.shape == flat else x.reshape(flat)).to(dtype)
+    fusable = spec.fused and is_fusable(spec.activation) and spec.epilogue is None
+    path = fused_mlp if fusable else composed_mlp
+    return shaped(path(tokens, routing, up, down, spec, rows), x.shape)
+
+
+def check_projections(
+    x: Tensor,
+    up: Projection,
+    down: Projection,
+    gated: bool,
+    names: tuple[str, str],
+    bias_names: tuple[str, str] | None = None,
+) -> None:
+    """Require shapes, dtypes and devices that fit, naming the tensors as the caller knows them."""
+    first, second = names
+    b_in, b_out = bias_names or (f"{first}_bias", f"{second}_bias")
+    check_stack(second, down.data, "[experts, hidden, width]")
+    check_operands("x", x, **{first: up.data, second: down.data, b_in: up.bias, b_out: down.bias})
+    num_experts, hidden, width = down.data.shape
+    columns = 2 * width if gated else width
+    layout = "[experts, 2 * width, hidden] with a gate" if gated else "[experts, width, hidden]"
+    checks.check_shape(
+        first, up.data, (num_experts, columns, hidden), f"{layout}, to match {second}"
+    )
+    checks.check_shape("x", x, (*x.shape[:-1], hidden), "with the experts' hidden size last")
+    for name, bias_name, p in ((first, b_in, up), (second, b_out, down)):
+        if p.bias is not None:
+            checks.check_shape(bias_name, p.bias, p.data.shape[:2], f"as {name}.shape[:2]")
+        if p.lora_a is not None and p.lora_b is not None:
+            (_, outputs, inputs), rank = p.data.shape, p.lora_a.shape[1]
+            for factor, shape in ((p.lora_a, (rank, inputs)), (p.lora_b, (outputs, rank))):
+                checks.check_shape(
+                    f"{name}'s adapter", factor, (num_experts, *shape), "to match it"
+                )
+                checks.check_device(f"{name}'s adapter", factor, "x", x)
+
+
+def _checked_routing(routing: Routing, x: Tensor, num_experts: int) -> Routing:
     """Return the routing of ``x`` as ``[T, k]``, with wide weights and int64 indices."""
     checks.check_routing(routing)
     weights, indices = routing
@@ -111,7 +139,7 @@ def checked_routing(routing: Routing, x: Tensor, num_experts: int) -> Routing:
     return Routing(weights.to(checks.wide_dtype(x.dtype)), indices)
 
 
-def rows_needed(indices: Tensor, max_rows: int | None) -> int:
+def _rows_needed(indices: Tensor, max_rows: int | None) -> int:
     """The tightest bound on the filled slots that costs no wait for a device."""
     rows: int = indices.numel()
     if max_rows is not None:
@@ -119,22 +147,7 @@ def rows_needed(indices: Tensor, max_rows: int | None) -> int:
         rows = min(rows, max_rows)
     if not checks.is_readable(indices):
         return rows
-    filled = int((indices >= 0).sum())
+    filled = int(torch.count_nonzero(indices + 1))
     if filled > rows:
         raise ValueError(f"{filled} slots are filled, but max_rows leaves only {rows} rows")
     return filled
-
-
-def _check_weights(x: Tensor, experts: ExpertWeights, gated: bool) -> None:
-    w_in, w_out, b_in, b_out = experts
-    operands.check_stack("w_out", w_out, "[experts, hidden, width]")
-    operands.check_operands("x", x, w_in=w_in, w_out=w_out, b_in=b_in, b_out=b_out)
-    num_experts, hidden, width = w_out.shape
-    columns = 2 * width if gated else width
-    layout = "[experts, 2 * width, hidden] with a gate" if gated else "[experts, width, hidden]"
-    checks.check_shape("w_in", w_in, (num_experts, columns, hidden), f"{layout}, to match w_out")
-    checks.check_shape("x", x, (*x.shape[:-1], hidden), "with the experts' hidden size last")
-    if b_in is not None:
-        checks.check_shape("b_in", b_in, (num_experts, columns), "as w_in.shape[:2]")
-    if b_out is not None:
-        checks.check_shape("b_out", b_out, (num_experts, hidden), "as w_out.shape[:2]")

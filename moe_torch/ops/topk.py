@@ -7,10 +7,12 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from moe_core import Routing, checks, route
-from moe_core.routing import check_route_options, forbid_padding
+from moe_core.routing import check_bias, check_route_options, forbid_padding
 from moe_core.scores import log_scores, softmax_or_zero
-from moe_torch.ops import operands, torch_backend
-from moe_torch.ops.backend import select_backend
+from moe_torch import internals
+from moe_torch.ops import torch_backend
+from moe_torch.ops.selection import select_backend
+from moe_torch.ops.tensors import no_autocast
 
 _MOST_EXPERTS = 2048  # The kernel holds a token's logits in registers.
 
@@ -24,7 +26,8 @@ def route_logits(logits: Tensor, k: int, *, backend: str, **options: Any) -> Rou
         return route(logits, k, **options)
     logits = checks.checked_logits(logits)
     replayed = options.pop("indices", None)
-    if replayed is not None or logits.dtype != torch.float32 or logits.shape[-1] > _MOST_EXPERTS:
+    fits = logits.dtype == torch.float32 and logits.shape[-1] <= _MOST_EXPERTS
+    if replayed is not None or not fits or internals.in_forward_mode():
         return route(logits, k, indices=replayed, **options)
     return _route_fused(logits, k, backend, **options)
 
@@ -43,11 +46,8 @@ def _route_fused(
     mask: Tensor | None = None,
 ) -> Routing:
     check_route_options(logits.shape[-1], k, score, normalize, scale, groups, group_score)
-    if bias is not None:
-        checks.check_shape("bias", bias, logits.shape[-1:], "one entry for each expert")
-        checks.check_floating("bias", bias)
-        checks.check_device("bias", bias, "logits", logits)
-        bias = bias.detach()
+    check_bias(bias, logits)
+    bias = None if bias is None else bias.detach()
     if mask is not None:
         mask = checks.checked_mask(mask, "logits", logits)
     normalize = k > 1 if normalize is None else bool(normalize)
@@ -74,7 +74,7 @@ def _top_k(
     groups = (num_groups, top_groups) if num_groups else None
     options: dict[str, Any] = {"score": score, "normalize": normalize, "group_score": group_score}
     options.update(bias=bias, groups=groups, mask=mask)
-    with operands.no_autocast(logits):
+    with no_autocast(logits):
         if select_backend(backend, logits) is torch_backend:  # "auto", on a GPU without Triton.
             weights, indices = route(logits, k, **options)
             dense = torch.contiguous_format

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from moe_core import checks
-from moe_torch.layers.backward_pass import after_backward
 from moe_torch.layers.ledger import Ledger
+from moe_torch.layers.loss_scale import LossScale
 from moe_torch.layers.policy import find_gates
 
 
@@ -16,8 +16,9 @@ def with_aux_loss(loss: Tensor, model: nn.Module) -> Tensor:
     """Return ``loss``, unchanged in value, with a backward that also trains the routers' losses.
 
     Whatever multiplies the result, such as accumulation or a gradient scaler, multiplies those
-    losses too, so call this first. Their values appear in ``routing_stats``. With a compiled
-    model, call it outside the compiled function.
+    losses too, so call this first. It covers the forwards that ``loss`` depends on, so a sum of
+    results equals their separate backward passes. The losses' values appear in ``routing_stats``.
+    With a compiled model, call it outside the compiled function.
 
     Example:
         >>> from moe_torch import SparseMLP
@@ -29,7 +30,7 @@ def with_aux_loss(loss: Tensor, model: nn.Module) -> Tensor:
     if loss.numel() != 1:
         raise ValueError(f"loss has shape {tuple(loss.shape)}; reduce it to a single number first")
     ledgers = [policy.ledger for _, policy in find_gates(model).values()]
-    result: Tensor = _LendScale.apply(loss, ledgers)  # type: ignore[no-untyped-call]
+    result: Tensor = _WithAuxLoss.apply(loss, ledgers)  # type: ignore[no-untyped-call]
     return result
 
 
@@ -44,10 +45,10 @@ def set_aux_loss_scale(model: nn.Module, scale: float | None) -> None:
     if scale is not None:
         checks.check_number("scale", scale)
     for _, policy in find_gates(model).values():
-        policy.ledger.set_resting_scale(scale)
+        policy.ledger.fixed_scale = scale
 
 
-class _LendScale(torch.autograd.Function):
+class _WithAuxLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, loss: Tensor, ledgers: list[Ledger]) -> Tensor:
         ctx.ledgers = ledgers
@@ -55,7 +56,6 @@ class _LendScale(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        for ledger in ctx.ledgers:
-            ledger.lend_scale(grad.detach().reshape(()))
-            after_backward(ledger.rest)
+        numbers = frozenset(ledger.number for ledger in ctx.ledgers)
+        LossScale(ctx, grad.detach().reshape(()), numbers)
         return grad, None

@@ -40,7 +40,7 @@ def update_bias(model: nn.Module, *, group: "dist.ProcessGroup | None" = None) -
         )
     for gate, ledger, rate in biased:
         bias = getattr(gate, BIAS_NAME)
-        window = ledger.counts.data[Window.BIAS]
+        window = ledger.counts[Window.BIAS]
         counts = window.to(bias.device, copy=True)
         if group is None:
             counts = ledger.dispatcher.sum_counts(counts)

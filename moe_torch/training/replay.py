@@ -3,16 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from torch import Tensor, nn
+from torch import nn
 
 from moe_core import checks
-from moe_torch.layers.backward_pass import graph_clock
+from moe_torch import internals
 from moe_torch.layers.policy import RoutingPolicy, find_gates
-from moe_torch.layers.tape import Replay
+from moe_torch.layers.recorder import Recording, Replay
 from moe_torch.training.record import Origin, RoutingRecord
-
-# What torch.compile and activation checkpointing add in the middle of a module's name.
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 @contextmanager
@@ -33,15 +30,17 @@ def record_routing(model: nn.Module) -> Iterator[RoutingRecord]:
         torch.Size([3, 7, 2])
     """
     policies = {name: policy for name, (_, policy) in find_gates(model).items()}
-    record = RoutingRecord({})
+    record, modules = RoutingRecord({}), set(model.modules())
     for name, policy in policies.items():
         record._origins[name] = Origin(policy.rules.num_experts, policy.ledger.numbering)
-        policy.tape.recordings[id(record)] = record._steps[name] = []
+        record._recordings[name] = Recording([], modules)
+        policy.recorder.recordings.append(record._recordings[name])
     try:
         yield record
     finally:
-        for policy in policies.values():
-            del policy.tape.recordings[id(record)]
+        for name, policy in policies.items():
+            policy.recorder.recordings.remove(record._recordings[name])
+            record._recordings[name].close()
 
 
 @contextmanager
@@ -50,8 +49,8 @@ def replay_routing(model: nn.Module, record: RoutingRecord) -> Iterator[None]:
 
     Weights and gradients still come from the router's logits, and capacity still applies. With
     gradients on, a forward takes the whole record; without, forwards may take it piece by piece,
-    as cached decoding does. A checkpoint recomputes with its forward's experts, also when
-    ``backward`` comes after the block.
+    as cached decoding does. A checkpoint recomputes with its forward's experts, wherever the block
+    and ``backward`` are, and whatever has become of the record.
 
     Example:
         >>> import torch
@@ -63,23 +62,22 @@ def replay_routing(model: nn.Module, record: RoutingRecord) -> Iterator[None]:
         ...     layer(x[:2]).sum().backward()
     """
     policies = {name: policy for name, (_, policy) in find_gates(model).items()}
-    if any(policy.tape.replaying for policy in policies.values()):
+    recorders = [policy.recorder for policy in policies.values()]
+    before = [recorder.replaying for recorder in recorders]
+    # A checkpoint may enter this block again while its backward runs inside another.
+    if any(before) and not internals.in_backward():
         raise ValueError("model is already replaying a record; leave that with block first")
-    replays = [
-        (policy, Replay(name, indices, graph_clock()))
-        for (name, policy), indices in zip(policies.items(), _fit(record, policies), strict=True)
-    ]
-    for policy, replay in replays:
-        policy.tape.start(replay)
+    for recorder, replay in zip(recorders, _fit(record, policies), strict=True):
+        recorder.replaying, recorder.has_replayed = replay, True
     try:
         yield
     finally:
-        for policy, _ in replays:
-            policy.tape.stop()
+        for recorder, earlier in zip(recorders, before, strict=True):
+            recorder.replaying = earlier
 
 
-def _fit(record: RoutingRecord, policies: dict[str, RoutingPolicy]) -> list[Tensor]:
-    """Each layer's indices, once all are known to suit it."""
+def _fit(record: RoutingRecord, policies: dict[str, RoutingPolicy]) -> list[Replay]:
+    """Each layer's replay, once the record is known to suit all."""
     if not isinstance(record, RoutingRecord):
         raise TypeError(f"record must be a RoutingRecord, got {type(record).__name__}")
     recorded = record.indices
@@ -88,7 +86,8 @@ def _fit(record: RoutingRecord, policies: dict[str, RoutingPolicy]) -> list[Tens
             f"record holds the layers {list(recorded)}, but model has {list(policies)}; "
             "record a forward of this model"
         )
-    for (name, indices), policy in zip(recorded.items(), policies.values(), strict=True):
+    replays = []
+    for (name, indices), (layer, policy) in zip(recorded.items(), policies.items(), strict=True):
         rules = policy.rules
         here = Origin(rules.num_experts, policy.ledger.numbering)
         origin = record._origins.get(name, here)
@@ -100,15 +99,16 @@ def _fit(record: RoutingRecord, policies: dict[str, RoutingPolicy]) -> list[Tens
             )
         if origin.numbering != here.numbering:
             raise ValueError(
-                f"a LoadBalancer has renumbered the experts of layer {name!r} since record was "
-                "made; record again. If record comes from a copy of the model that has today's "
-                "weights, pass RoutingRecord(record.indices)"
+                f"the experts of layer {name!r} may have been renumbered since record was made, "
+                "by a LoadBalancer or by loading a checkpoint; record again. If record comes from "
+                "a model that had today's weights, pass RoutingRecord(record.indices)"
             )
         checks.checked_indices(indices, rules.num_experts, f"record.indices[{name!r}]")
-    return list(recorded.values())
+        replays.append(Replay(layer, indices, record._recordings[name].calls))
+    return replays
 
 
 def _same_layer(first: str, second: str) -> bool:
     """Whether two names differ only by wrappers, such as DDP's or PEFT's, around the model."""
-    paths = ([p for p in name.split(".") if p and p not in _WRAPPERS] for name in (first, second))
+    paths = ([p for p in internals.plain_name(name).split(".") if p] for name in (first, second))
     return all(a == b for a, b in zip(*map(reversed, paths), strict=False))

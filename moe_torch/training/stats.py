@@ -59,8 +59,8 @@ def routing_stats(
 ) -> RoutingStats:
     """Statistics of the training steps since the last reset, with no host sync until read.
 
-    A forward in training mode counts once, when its backward has run. To see how a model routes
-    without training, use ``record_routing``.
+    A forward in training mode counts once, when a backward first reaches it. To see how a model
+    routes without training, use ``record_routing``.
 
     Args:
         model: Has at least one router.
@@ -82,11 +82,11 @@ def routing_stats(
 @torch.no_grad()
 def _read(policy: RoutingPolicy, reset: bool, all_ranks: bool) -> LayerStats:
     ledger = policy.ledger
-    windows = (ledger.counts.data[Window.STATS], ledger.counts.data[Window.KEPT])
+    windows = (ledger.counts[Window.STATS], ledger.counts[Window.KEPT])
     both = torch.stack(windows)
     counts, kept = ledger.dispatcher.sum_counts(both) if all_ranks else both
     balance, z = (ledger.losses[:2] / ledger.losses[2].clamp(min=1)).float()
     if reset:
-        for tensor in (*windows, ledger.losses.data):
+        for tensor in (*windows, ledger.losses):
             tensor.zero_()
     return LayerStats(counts, *load_stats(counts, kept=kept), balance, z)

@@ -50,7 +50,7 @@ def block(router=(), experts=(), shared=(), alpha=4, **options):
         ({"alpha": 32}, "alpha=32.0, but was saved with 4.0"),
         ({"pre_norm": True}, "pre_norm=True"),
     ],
-    ids=str,
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_setting_that_changes_the_function_is_named_in_a_warning(tmp_path, change, message):
     md.save_checkpoint(tmp_path, saved := block())
@@ -194,7 +194,7 @@ def test_another_ranks_state_dict_is_refused_before_any_change(tmp_path, wrapper
 @pytest.mark.parametrize(
     ("setup", "peer"),
     [(Setup("dp2 ep2"), 2), (Setup("dp2 ep2", "fsdp"), 0), (Setup("ep2 tp2", tensor_dim="tp"), 0)],
-    ids=str,
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 @on_ranks(4)
 def test_a_rank_loads_its_own_file_or_that_of_a_replica(tmp_path, setup, peer):

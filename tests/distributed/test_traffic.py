@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from moe_torch import SparseMLP
 from moe_torch import distributed as md
-from moe_torch.distributed import links
+from moe_torch.distributed import exchanges
 from moe_torch.distributed.traffic import Traffic
 from tests.distributed.models import Setup
 from tests.distributed.ranks import Pool, everyones, mesh_of, on_ranks
@@ -84,7 +84,7 @@ def test_a_rank_saves_its_own_and_received_tokens_and_one_projection(chunks):
     parameters = [getattr(p, "_local_tensor", p) for p in layer.parameters()]
     _, saved = saved_bytes(lambda: layer(x), exclude=parameters)
     floor = 4 * ((len(x) + seen["rows"]) * hidden + 2 * seen["slots"] * width)
-    # The links keep three int64 for each row that they send, outside of autograd.
+    # The exchanges keep three int64 for each row that they send, outside of autograd.
     assert floor <= saved <= 1.15 * floor - 3 * 8 * 4 * len(x)
 
 
@@ -120,7 +120,7 @@ def test_the_host_reads_the_device_once_for_each_stage(setup, stages):
 def test_transfers_are_under_way_during_every_product_in_both_passes(setup, stages):
     layer = SparseMLP(8, 4, 4, router_loss=False, shared_intermediate_size=4)
     setup._replace(chunks=4).parallelize(layer)
-    travelling, during, after = set(), [], links._after
+    travelling, during, after = set(), [], exchanges._after
 
     def watched(work, result):
         travelling.add(work)
@@ -132,7 +132,7 @@ def test_transfers_are_under_way_during_every_product_in_both_passes(setup, stag
 
     for module in (layer.experts, layer.shared_experts):
         module.register_forward_hook(note)
-    with mock.patch.object(links, "_after", watched):
+    with mock.patch.object(exchanges, "_after", watched):
         layer(torch.randn(12, 4, requires_grad=True)).sum().backward()
     assert [name for name, _ in during] == ["SharedExpert", *["MLPExperts"] * 8, "SharedExpert"]
     assert all(count > 0 for _, count in during)

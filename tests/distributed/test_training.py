@@ -56,7 +56,8 @@ def test_outputs_and_input_gradients_equal_a_per_token_reference(dispatcher):
     Setup("ep2 tp2", tensor_dim="tp", dispatcher=dispatcher, chunks=2).parallelize(layer)
     torch.manual_seed(dist.get_rank())
     x = torch.randn(2, dist.get_rank() + 1, HIDDEN, dtype=torch.float64, requires_grad=True)
-    expected = reference.expert_mlp(x, plain.gate(x)[1], *plain.experts._local_weights())
+    up, down = plain.experts._projections()
+    expected = reference.expert_mlp(x, plain.gate(x)[1], up.data, down.data, up.bias, down.bias)
     for model in (layer, plain):
         moe_torch.set_aux_loss_scale(model, 0.0)
     y = layer(x)
@@ -200,15 +201,15 @@ def test_replicated_tokens_get_the_same_noise_whatever_the_seeds():
 
 
 def global_balance(setup):
-    def build():
-        return Model(({"balance_scope": "global", "balance_coef": 1.0, "z_coef": 0.0}, {}), depth=1)
+    def build(coef=1.0):
+        return Model(
+            ({"balance_scope": "global", "balance_coef": coef, "z_coef": 0.0}, {}), depth=1
+        )
 
     # The loss by its formula: f from all batches so far, and P from one.
-    expected, counts = build(), 0
+    expected, counts = build(0.0), 0
     gate, seen = expected.blocks[0].moe.gate, []
     gate.register_forward_hook(lambda _, args, output: seen.append(output))
-    moe_torch.set_aux_loss_scale(expected, 0.0)
-    gate.policy.ledger.global_balance = lambda probs, *_: probs.new_zeros(())
     model = setup.apply(build())
     for step in (0, 2):
         seen.clear()

@@ -187,7 +187,9 @@ def test_one_block_returns_what_the_native_one_does(family):
 
 def test_a_block_names_a_wrong_shape():
     layer = from_native_module(tiny().model.layers[0].mlp)
-    with pytest.raises(ValueError, match=r"x has shape \(2, 4, 8\); expected \(2, 4, 16\)"):
+    with pytest.raises(
+        ValueError, match=r"hidden_states has shape \(2, 4, 8\); expected \(2, 4, 16\)"
+    ):
         layer(torch.ones(2, 4, 8))
     with pytest.raises(ValueError, match=r"mask has shape \(2, 3\); expected \(2, 4\)"):
         layer(torch.ones(2, 4, 16), torch.ones(2, 3))

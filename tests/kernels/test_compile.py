@@ -75,6 +75,13 @@ def test_an_adapters_products_use_tensor_cores(call, rank):
     assert all(variant.product and not variant.spilled for variant in variants), variants
 
 
+@pytest.mark.parametrize(("arch", "rank"), [("sm_90", 8), ("sm_90", 64), ("sm_80", 16)])
+def test_a_fused_adapter_keeps_the_fast_path(call, arch, rank):
+    variants = call(compiler.variation, arch, 24576, MATRIX, rank=rank)
+    assert_fit(variants, arch)
+    assert all(v.product and v.buffers >= 2 and not v.spilled for v in variants), variants
+
+
 @pytest.mark.parametrize("score", ["sigmoid", "sqrt_softplus"])
 def test_routing_in_groups_compiles(call, score):
     assert [variant.spilled for variant in call(compiler.grouped_router, "sm_90", score)] == [0]

@@ -8,7 +8,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from moe_torch.ops.triton_backend import grouped_outer, grouped_product, weight_gradients
-from moe_torch.ops.triton_backend.weight_gradients import Operand, outer, schedule
+from moe_torch.ops.triton_backend.products import Rows
+from moe_torch.ops.triton_backend.weight_gradients import outer, schedule
 from tests.kernels.cases import (
     DEVICE,
     arches,
@@ -72,7 +73,7 @@ def test_each_expert_sums_its_own_rows(
         matrix = whole_numbers(9 if side == gathered else total, columns, dtype=dtype, seed=seed)
         if side != gathered:
             matrix[sum(sizes) :] = torch.nan
-        sides.append(Operand(relaid(matrix, "sliced"), tokens if side == gathered else None))
+        sides.append(Rows(relaid(matrix, "sliced"), tokens if side == gathered else None))
         dense.append(
             (matrix[tokens] if side == gathered else matrix).double().split([*sizes, tail])
         )

@@ -12,7 +12,8 @@ from moe_core import Routing
 from moe_torch import ClampedSwiGLU, expert_mlp
 from moe_torch.ops import triton_backend
 from moe_torch.ops.activations import describe
-from moe_torch.ops.backend import ExpertWeights
+from moe_torch.ops.backend import Operands
+from moe_torch.ops.projection import Projection
 from moe_torch.ops.triton_backend import launch, mlp
 from tests import reference
 from tests.kernels import cases, interpreter
@@ -96,9 +97,9 @@ def test_backward_redraws_the_dropout_mask_of_forward(recompute, tokens):
 
 
 def forward(x, indices, w_in, w_out, rows):
-    experts, step = ExpertWeights(w_in, w_out, None, None), describe("relu", False, False, 0.0)
+    experts, step = (Projection(w_in), Projection(w_out)), describe("relu", False, False, 0.0)
     weights = torch.ones_like(indices, dtype=torch.float32)
-    return triton_backend.mlp_forward(x, weights, indices, experts, step, None, rows, True)
+    return triton_backend.mlp_forward(Operands(x, weights, *experts, step), indices, rows, True)
 
 
 def test_a_slot_beyond_max_rows_makes_its_token_nan_where_no_error_can_be_raised():

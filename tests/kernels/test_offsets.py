@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from moe_torch.ops.activations import describe
+from moe_torch.ops.projection import Projection
 from moe_torch.ops.triton_backend import grouped_product, products, slots
-from moe_torch.ops.triton_backend.weight_gradients import Operand, Schedule, outer
+from moe_torch.ops.triton_backend.products import Differentiated, Rows
+from moe_torch.ops.triton_backend.weight_gradients import Schedule, outer
 from tests.kernels import interpreter
 from tests.kernels.cases import DEVICE, whole_numbers
 
@@ -58,18 +60,20 @@ def test_the_epilogues_reach_the_last_row():
     h, a = x.new_empty(ROWS, WIDE), x.new_empty(ROWS, WIDE)
     expected = times(weight[1], x[0])
     with last_programs(3 * WIDE // 128):
-        products.project_and_activate(x, tokens, weight, None, COUNTS, RELU, None, h, a)
+        products.project_and_activate(Rows(x, tokens), Projection(weight), COUNTS, RELU, None, h, a)
         assert torch.equal(h[-1], expected)
         assert torch.equal(a[-1], expected.relu())
-        arguments = (-x, tokens, scales, weight.mT, COUNTS, RELU, None, h)
-        products.project_and_differentiate(*arguments, a, None, None)
+        arguments = (Rows(-x, tokens), scales, Projection(weight), COUNTS, RELU, None, h)
+        products.project_and_differentiate(*arguments, Differentiated(a, None, None))
         assert torch.equal(a[-1], -expected.relu())
 
 
 def test_the_last_token_is_gathered_and_combined():
     row, weight, last = small(WIDE), small(1, NARROW, WIDE, seed=1), integers([LAST])
     x, h = ending_in(row), row.new_empty(1, NARROW)
-    products.project_and_activate(x, last, weight, None, COUNTS[1:], RELU, None, h, None)
+    products.project_and_activate(
+        Rows(x, last), Projection(weight), COUNTS[1:], RELU, None, h, None
+    )
     assert torch.equal(h[0], times(weight[0], row))
     with last_programs(WIDE // 512):
         y = slots.combine(x, last.repeat(ROWS, 1), None, torch.empty_like(x))
@@ -82,7 +86,7 @@ def test_a_weight_gradient_sums_the_last_row(gathered):
     tokens = integers([LAST]).repeat(ROWS) if gathered else None
     plan = Schedule(integers([[0, LAST, ROWS, 1]]), 0, 1)
     out = left.new_empty(1, WIDE, NARROW)
-    outer(plan, Operand(ending_in(left), tokens), Operand(ending_in(right)), out)
+    outer(plan, Rows(ending_in(left), tokens), Rows(ending_in(right)), out)
     assert torch.equal(out[0], left[:, None] * right)
 
 
@@ -95,12 +99,15 @@ def test_expert_512_of_2048_by_2048_equals_a_plain_matmul():
     # A corner of each matrix has the same offsets for less work.
     weight, rows, matrix = weight[:, :32, :32], rows[:, :32], matrix[:32, :32]
     tokens, h, dh = integers([0, 1]), rows.new_empty(2, 32), rows.new_empty(2, 32)
-    products.project_and_activate(rows, tokens, weight, None, counts, RELU, None, h, None)
+    products.project_and_activate(
+        Rows(rows, tokens), Projection(weight), counts, RELU, None, h, None
+    )
     assert torch.equal(h, times(rows, matrix.T))
-    arguments = (rows, tokens, torch.ones(2, device=DEVICE), weight, counts, RELU, None, h)
-    products.project_and_differentiate(*arguments, dh, None, None)
+    scales = torch.ones(2, device=DEVICE)
+    arguments = (Rows(rows, tokens), scales, Projection(weight.mT), counts, RELU, None, h)
+    products.project_and_differentiate(*arguments, Differentiated(dh, None, None))
     assert torch.equal(dh, times(rows, matrix) * (h > 0))
     for pieces in ([[512, 0, 2, 1]], [[512, 0, 1, 2], [512, 1, 2, 0]]):
         weight[512] = 0
-        outer(Schedule(integers(pieces), 2 * len(pieces) - 2, 1), Operand(h), Operand(rows), weight)
+        outer(Schedule(integers(pieces), 2 * len(pieces) - 2, 1), Rows(h), Rows(rows), weight)
         assert torch.equal(weight[512], times(h.T, rows))

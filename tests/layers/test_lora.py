@@ -6,9 +6,12 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils import parametrizations, prune
 
 from moe_core import Routing, route
 from moe_torch import ClampedSwiGLU, MLPExperts, SparseMLP, add_lora, merge_lora
+from tests.layers.toys import gradients
+from tests.ops.cases import assert_near
 
 LAYOUTS = {
     "plain": {},
@@ -98,6 +101,34 @@ def test_merging_keeps_the_output_and_removes_the_adapters(layout):
     assert experts.state_dict().keys() == MLPExperts(4, 6, 5, **LAYOUTS[layout]).state_dict().keys()
 
 
+def offload(experts):
+    pytest.importorskip("accelerate").cpu_offload(experts, torch.device("cpu"))
+
+
+def tie(experts):
+    experts.twin = MLPExperts(4, 6, 5)
+    experts.twin.down_proj = experts.down_proj
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (offload, "offloaded"),
+        (tie, "tied"),
+        (lambda experts: parametrizations.weight_norm(experts, "down_proj"), "parametrized"),
+        (lambda experts: prune.l1_unstructured(experts, "down_proj", 0.5), "pruned"),
+    ],
+)
+def test_merging_into_weights_that_cannot_be_written_is_refused(change, message):
+    model = nn.ModuleList([adapted(), adapted()])
+    change(model[1])
+    before = [experts(*inputs()) for experts in model]
+    with pytest.raises(ValueError, match=f"cannot merge into 1: .*{message}"):
+        merge_lora(model)
+    torch.testing.assert_close([experts(*inputs()) for experts in model], before, rtol=0, atol=0)
+    assert model[0].adapter is not None
+
+
 def test_only_the_adapted_expert_changes():
     experts = add_lora(MLPExperts(2, 1, 1, activation="relu", gated=False), rank=1, alpha=1)
     with torch.no_grad():
@@ -120,19 +151,60 @@ def test_new_adapters_change_nothing_and_alone_are_trained():
     assert layer.experts.adapter.in_b.grad.any()
 
 
-@pytest.mark.parametrize("options", [{}, {"recompute": "full"}])
-def test_backward_sees_the_dropout_mask_of_its_forward(options):
+def seeded(experts, routing):
+    def function(x, weights, *adapter):
+        torch.manual_seed(0)
+        names = [f"adapter.{name}" for name, _ in experts.adapter.named_parameters()]
+        state = dict(zip(names, adapter, strict=True))
+        return torch.func.functional_call(experts, state, (x, Routing(weights, routing.indices)))
+
+    return function
+
+
+@pytest.mark.parametrize("options", [{}, {"recompute": "full"}, {"fused": False}], ids=str)
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_first_and_second_derivatives(options, dropout):
+    experts, (x, routing) = (
+        adapted(dropout=dropout, **options).double(),
+        inputs(dtype=torch.float64),
+    )
+    function, leaves = seeded(experts, routing), [x, routing.weights, *experts.adapter.parameters()]
+    assert torch.autograd.gradcheck(function, leaves, fast_mode=True)
+    assert torch.autograd.gradgradcheck(function, leaves, fast_mode=True)
+
+
+def test_create_graph_changes_no_gradient(target):
+    layer = add_lora(SparseMLP(4, 6, 5, mlp_dropout=0.5, backend=target.backend), 2, 3)
+    for parameter in layer.to(target.device).parameters():
+        nn.init.normal_(parameter, std=0.5)
+    x = inputs(target.device)[0]
+    layer.gate.eval()
+    y = layer(x)
+    leaves = [x, *layer.experts.adapter.parameters()]
+    results = [torch.autograd.grad(y.sum(), leaves, None, True, flag) for flag in (False, True)]
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("frozen", ["x", "in_a in_b", "in_a out_b", "x in_a in_b out_a", ""])
+@pytest.mark.parametrize(("tokens", "rank"), [(150, 20), (9, 1)])
+def test_any_part_of_an_adapter_trains_at_any_rank(target, dtype, frozen, tokens, rank):
+    torch.manual_seed(0)
+    experts = add_lora(MLPExperts(3, 24, 5, backend=target.backend), rank, 1.5 * rank)
+    for name, parameter in experts.named_parameters():
+        parameter.data = (torch.randn(parameter.shape) / 4).bfloat16().float()
+        parameter.requires_grad_("adapter" in name and name[8:] not in frozen.split())
+    x = torch.randn(tokens, 24).bfloat16().double().requires_grad_("x" not in frozen)
+    routing, twin = route(torch.randn(tokens, 3), 2), copy.deepcopy(experts).double()
+    ours = x.detach().to(target.device, dtype).requires_grad_(x.requires_grad)
+    y = experts.to(target.device, dtype)(ours, Routing(*(t.to(ours.device) for t in routing)))
     results = []
-    for experts in (adapted(dropout=0.5, **options), adapted(dropout=0.5, fused=False)):
-        results.append(output_and_gradients(experts, experts, *inputs()))
-    torch.testing.assert_close(*results)
-    assert not torch.allclose(results[0][0], experts.eval()(*inputs()))
-
-
-def test_second_derivatives():
-    experts = adapted().double()
-    x, routing = inputs(dtype=torch.float64)
-    assert torch.autograd.gradgradcheck(lambda x: experts(x, routing), [x], fast_mode=True)
+    for module, leaf, out in ((experts, ours, y), (twin, x, by_hand(twin, x, routing))):
+        out.backward(torch.arange(out.numel()).sin().bfloat16().view(out.shape).to(out))
+        results.append(
+            {"y": out, **gradients(module)} | ({} if "x" in frozen else {"x": leaf.grad})
+        )
+    assert_near(*results, dtype)
 
 
 @pytest.mark.parametrize("autocast", [False, True])

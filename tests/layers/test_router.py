@@ -103,6 +103,7 @@ def test_keep_fp32_survives_casts_unrounded():
         {"policy": "sinkhorn", "bias_rate": 0.1},
         {"groups": (3, 1)},
         {"score": "tanh"},
+        {"noise_eps": -1, "noise": "jitter"},
         {"drop_priority": "oldest"},
         {"balance_scope": "batch"},
         {"balance_coef": -1},
@@ -113,3 +114,8 @@ def test_keep_fp32_survives_casts_unrounded():
 def test_bad_options_are_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         Router(8, 4, 2, **options)
+
+
+def test_too_few_experts_in_the_kept_groups_names_top_k():
+    with pytest.raises(ValueError, match=r"^top_k=3 is more than the 2"):
+        Router(8, 4, 3, groups=(2, 1))

@@ -3,6 +3,8 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
 
 from moe_core import Routing, route
 from moe_torch import (
@@ -12,6 +14,7 @@ from moe_torch import (
     Router,
     SharedExpert,
     SparseMLP,
+    add_lora,
     with_aux_loss,
 )
 from tests import reference
@@ -78,6 +81,79 @@ def test_padding_changes_no_output_and_no_drop():
     y = layer(x, mask)
     torch.testing.assert_close(y[mask], layer(x[mask]))
     assert not y[~mask].any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", ["layer", "shared", "block", "compiled"])
+def test_nan_in_padding_acts_as_zero(dtype, kind):
+    layer = SparseMLP(
+        4, 8, 6, shared_intermediate_size=4 if kind == "shared" else None, dtype=dtype
+    )
+    model = MoEBlock(layer, pre_norm=True) if kind == "block" else layer
+    call = compiled(model) if kind == "compiled" else model
+    x, mask, results = torch.randn(5, 8, dtype=dtype), torch.arange(5) < 3, []
+    for padding in ([0.0, 0.0], [torch.nan, torch.inf]):
+        x[3:] = torch.tensor(padding)[:, None]
+        y = call(x, mask)
+        with_aux_loss(y[mask].square().sum(), model).backward()
+        results.append((y, gradients(model)))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("shape", [(5, 8), (2, 5, 8)])
+def test_the_output_is_no_view_and_can_be_changed_in_place(fused, shape):
+    layer, x = SparseMLP(4, 8, 6), torch.randn(shape, requires_grad=True)
+    layer.experts.fused = fused
+    y = layer(x)
+    assert y._base is None  # FSDP would lose its hook.
+    y += x
+    grads = (torch.autograd.grad(t.square().sum(), x) for t in (y, layer(x) + x))
+    torch.testing.assert_close(*grads)
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("lora", [False, True])
+def test_forward_mode_is_right_on_the_composed_path_and_else_refused(training, lora):
+    torch.manual_seed(0)
+    layer = SparseMLP(4, 8, 6, mlp_bias=True, shared_intermediate_size=4, dtype=torch.float64)
+    for parameter in (add_lora(layer, 2, 4) if lora else layer).train(training).parameters():
+        parameter.data.normal_(0, 0.4)
+    x, tangent = torch.randn(2, 5, 8, dtype=torch.float64)
+    expected = (layer(x + 1e-6 * tangent) - layer(x - 1e-6 * tangent)) / 2e-6
+
+    def with_duals():
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(layer(forward_ad.make_dual(x, tangent))).tangent
+
+    def with_jvp():
+        return torch.func.jvp(layer, (x,), (tangent,))[1]
+
+    for function in (with_jvp, with_duals, torch.no_grad()(with_jvp), torch.no_grad()(with_duals)):
+        layer.experts.fused = True
+        with pytest.raises(RuntimeError, match=r"forward-mode.*fused=False"):
+            function()
+        layer.experts.fused = False
+        torch.testing.assert_close(function(), expected, rtol=1e-6, atol=1e-8)
+
+
+def flops(function):
+    with FlopCounterMode(display=False) as counter:
+        function()
+    return counter.get_total_flops()
+
+
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_flops_are_those_of_the_products_that_are_asked_for(fused, dtype):
+    layer, x = SparseMLP(4, 8, 6, dtype=dtype), torch.randn(10, 8, dtype=dtype, requires_grad=True)
+    layer.experts.fused = fused
+    router, experts = 2 * 10 * 8 * 4, 6 * 10 * 2 * 8 * 6
+    assert flops(torch.no_grad()(lambda: layer(x.detach()))) == router + experts
+    assert flops(lambda: layer(x).sum().backward()) == 3 * (router + experts)
+    loss = layer(x).sum()
+    assert flops(lambda: torch.autograd.grad(loss, x, retain_graph=True)) == router + experts
+    assert flops(lambda: loss.backward(inputs=[layer.experts.down_proj])) == experts // 3
 
 
 def test_autocast_keeps_the_router_and_the_gradients_in_fp32(target):
@@ -199,24 +275,35 @@ def test_block_is_norm_residual_and_bias(pre_norm):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"),
+    "options",
     [
-        ({"router_top_k": 5}, "top_k=5"),
-        ({"router_top_k": 2.0}, "top_k"),
-        ({"hidden_size": 0}, "hidden_size"),
-        ({"router_noisy_policy": "uniform"}, "uniform"),
-        ({"router_capacity_factor_eval": 0}, "capacity_factor_eval"),
-        ({"router_min_capacity": -1}, "min_capacity"),
-        ({"mlp_activation": "swiglu", "mlp_gated": False}, "swiglu"),
-        ({"mlp_dropout": -0.1}, "dropout"),
-        ({"shared_sigmoid_gate": True}, "shared_intermediate_size"),
-        ({"recompute": True}, "recompute"),
-        ({"backend": "cuda"}, "backend"),
-        ({"dtype": torch.int8}, "dtype"),
+        {"router_top_k": 5},
+        {"router_top_k": 2.0},
+        {"hidden_size": 0},
+        {"intermediate_size": 0},
+        {"router_norm": "yes"},
+        {"router_loss": "yes"},
+        {"router_noisy_policy": "uniform"},
+        {"router_noisy_policy": 1},
+        {"router_capacity_factor_eval": 0},
+        {"router_capacity_factor_train": "1"},
+        {"router_min_capacity": -1},
+        {"mlp_activation": "swiglu", "mlp_gated": False},
+        {"mlp_activation": nn.ReLU},
+        {"mlp_gated": "yes"},
+        {"mlp_bias": "yes"},
+        {"mlp_dropout": 2.0},
+        {"shared_intermediate_size": 0},
+        {"shared_sigmoid_gate": True},
+        {"recompute": True},
+        {"recompute_threshold": 0},
+        {"backend": "cuda"},
+        {"dtype": torch.int8},
     ],
+    ids=str,
 )
-def test_configuration_is_checked_in_the_constructor(options, message):
-    with pytest.raises((TypeError, ValueError), match=message):
+def test_an_error_starts_with_the_argument_as_it_was_written(options):
+    with pytest.raises((TypeError, ValueError), match=rf"^{next(iter(options))}\b"):
         SparseMLP(**{"num_experts": 4, "hidden_size": 8, "intermediate_size": 6} | options)
 
 
@@ -225,7 +312,7 @@ def test_configuration_is_checked_in_the_constructor(options, message):
     [
         ((torch.ones(3, 7),), r"x has shape \(3, 7\)"),
         ((torch.ones(3, 8).long(),), "x has dtype"),
-        ((torch.ones(3, 8).half(),), "x has dtype torch.float16"),
+        ((torch.ones(3, 8).half(),), "x has dtype torch.float16 but gate_up_proj"),
         (([1.0] * 8,), "x must be"),
         ((torch.ones(3, 8), torch.ones(4).bool()), "mask has shape"),
     ],

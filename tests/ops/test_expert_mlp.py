@@ -95,6 +95,9 @@ def test_gradcheck(path, dropout):
     inputs = [t.requires_grad_() for t in leaves.values()]
     assert torch.autograd.gradcheck(function, inputs)
     if path == {"fused": False}:
+        options = {"fast_mode": True, "check_batched_grad": False}
+        assert torch.autograd.gradcheck(function, inputs, check_forward_ad=True, **options)
+        assert torch.autograd.gradgradcheck(function, inputs, check_fwd_over_rev=True, **options)
         assert torch.autograd.gradgradcheck(function, inputs, fast_mode=True)
 
 
@@ -171,6 +174,26 @@ def test_backward_can_run_twice(target):
     assert all(map(torch.equal, first, second))
 
 
+def test_backward_leaves_a_large_saved_tensor_untouched():
+    x, kept = torch.randn(2100, 4, requires_grad=True), []
+    weights = torch.randn(4, 2048, 4), torch.randn(4, 4, 1024)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+        y = expert_mlp(x, route(torch.randn(2100, 4), 2), *weights)
+    before = [t.clone() for t in kept]
+    y.sum().backward()
+    assert max(t.nbytes for t in kept) > 32 << 20
+    assert all(map(torch.equal, kept, before))
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_clamp_has_the_installed_torchs_gradient_at_its_limit(target, fused):
+    x = torch.cartesian_prod(*[torch.tensor([-2.0, -1, 0.5, 1, 2])] * 2).double()
+    leaves = {"x": x, "weights": torch.ones(25, 1), "w_in": torch.eye(2)[None]}
+    leaves["w_out"] = torch.ones(1, 2, 1)
+    indices, activation = torch.zeros(25, 1, dtype=torch.int64), ClampedSwiGLU(limit=1.0)
+    compare(target, leaves, indices, activation=activation, fused=fused)
+
+
 def test_without_grad_equals_with_grad(target):
     for tokens in (1, 4, 40):
         leaves, indices = problem(tokens, bias=True)
@@ -199,11 +222,16 @@ def test_max_rows_bounds_the_filled_slots(target):
         compare(CPU, leaves, indices, max_rows=filled - 1)
 
 
-def test_operators_pass_opcheck(target):
+@pytest.mark.parametrize("rank", [0, 2])
+def test_operators_pass_opcheck(target, rank):
     leaves, indices = problem(bias=True, empty=0)
-    tensors = [t.float().to(target.device).requires_grad_() for t in leaves.values()]
-    step = ("silu", True, False, 0.0, 0.0, 0.0)
-    args = (*tensors, None, indices.to(target.device), indices.numel(), True, *step, target.backend)
+    layout, tensors = "x weights up.data down.data up.bias down.bias", list(leaves.values())
+    if rank:
+        layout += " up.lora_a up.lora_b"
+        tensors += [torch.randn(5, rank, 10), torch.randn(5, 12, rank)]
+    tensors = [t.float().to(target.device).requires_grad_() for t in tensors]
+    options = (layout, 2.0, 1.0, "silu", True, False, 0.0, 0.0, 0.0, target.backend)
+    args = (tensors, indices.to(target.device), None, indices.numel(), True, *options)
     results = torch.library.opcheck(torch.ops.moe_torch.expert_mlp.default, args)
     assert set(results.values()) == {"SUCCESS"}
 

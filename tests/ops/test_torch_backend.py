@@ -1,17 +1,12 @@
 """The CPU backend's ways for large sizes, made to apply to small ones."""
 
-import sys
-
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
 
 from moe_core import route
 from moe_torch import MLPExperts
-from moe_torch.ops import memory
-from moe_torch.ops.torch_backend import blas, blocks, grouped
+from moe_torch.ops.torch_backend import blas, blocks
 from tests.conftest import Target
-from tests.layers.toys import gradients
 from tests.ops.cases import compare, problem
 
 CPU = Target("torch", "cpu")
@@ -22,16 +17,14 @@ def small_blocks(request, monkeypatch):
     if request.param and not torch.backends.mkldnn.is_available():
         pytest.skip("this torch has no oneDNN")
     monkeypatch.setattr(blas, "onednn_beats_blas", lambda: request.param)
-    monkeypatch.setattr(memory, "huge_pages_pay", lambda: True)
     for module, name, value in [
         (blas, "_ONEDNN_WORK", 1),
         (blas, "_PANEL", 1),
         (blas, "_BANDED_WEIGHT", 1),
-        (grouped, "_TINY_WORK", 0),
+        (blocks, "_TINY_WORK", 0),
         (blocks, "_BLOCK_ELEMENTS", 4000),
         (blocks, "_MOST_ROWS", 50),
         (blocks, "_FAST_ROWS", 50),
-        (memory, "_HUGE_BYTES", 1),
     ]:
         monkeypatch.setattr(module, name, value)
 
@@ -65,24 +58,3 @@ def test_padding_never_carries_a_neighbours_nan():
 def test_few_shapes_reach_onednn_and_little_is_wasted():
     assert len({blas.bucket(count) for count in range(513, 1025)}) == 16
     assert all(0 <= blas.bucket(count) - count < max(8, count / 16) for count in range(5000))
-
-
-def test_h_is_released_only_by_its_last_backward(monkeypatch):
-    monkeypatch.setattr(memory, "_MAPPED_BYTES", 0)
-    torch.manual_seed(0)
-    experts, x = MLPExperts(4, 4, 512), torch.randn(1024, 4)
-    routing = route(torch.randn(1024, 4), 2)
-    y = experts(x, routing)
-    h = max(y.grad_fn.saved_tensors, key=lambda t: 0 if t is None else t.numel())
-    results = []
-    for retain in (True, True, False):
-        assert h.all()
-        y.sum().backward(retain_graph=retain)
-        results.append(gradients(experts))
-    assert sys.platform != "linux" or not h[len(h) // 2].any()
-    for reentrant in (False, True):
-        again = checkpoint(experts, x.requires_grad_(), routing, use_reentrant=reentrant)
-        again.sum().backward()
-        results.append(gradients(experts))
-    for result in results[1:]:
-        torch.testing.assert_close(result, results[0], rtol=0, atol=0)

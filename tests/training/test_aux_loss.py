@@ -1,4 +1,5 @@
 import copy
+import gc
 import math
 import pickle
 import warnings
@@ -8,7 +9,7 @@ import torch
 from torch import nn
 
 from moe_torch import SparseMLP, routing_stats, set_aux_loss_scale, with_aux_loss
-from tests.layers.toys import MODES, router_gradient, tokens, toy
+from tests.layers.toys import MODES, checkpointed, router_gradient, tokens, toy
 
 
 def only_aux(y, model):
@@ -36,21 +37,97 @@ def test_accumulation_divides_the_loss_with_forwards_in_flight(mode):
     assert router_gradient(layer) == pytest.approx([0.375, -0.375])
 
 
-@pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "nested"])
+@pytest.mark.parametrize("mode", MODES)
+def test_a_sum_of_results_equals_their_separate_passes(mode):
+    layer = toy()
+    call = MODES[mode](layer)
+    first, second, bare = (call(tokens(value)) for value in (1, -1, 1))
+    # Either token alone has the gradient 0.375.
+    total = 0.1 * only_aux(first, layer) + 0.7 * only_aux(second, layer) + only_aux(first, layer)
+    with pytest.warns(UserWarning, match="not being trained"):
+        (total + 0 * bare.sum()).backward()
+    assert router_gradient(layer) == pytest.approx([1.8 * 0.375, -1.8 * 0.375])
+
+
+def test_a_result_inside_another_is_trained_once():
+    layer = toy()
+    y = layer(tokens(1))
+    with_aux_loss(0.5 * only_aux(y, layer) + 0 * y.sum(), layer).backward()
+    assert router_gradient(layer) == pytest.approx([0.1875, -0.1875])
+
+
+def test_the_loss_can_be_computed_inside_a_reentrant_checkpoint():
+    layer = toy()
+    (0.5 * checkpointed(lambda x: only_aux(layer(x), layer), True)(tokens(1))).backward()
+    assert router_gradient(layer) == pytest.approx([0.1875, -0.1875])
+
+
+def change_weight(layer):
+    layer.gate.weight.data += 1  # The softmax stays as it is.
+
+
+def move_by_one_ulp(layer):
+    """Two steps of one ulp in opposite directions, which leave a sum of the bits as it was."""
+    layer.gate.weight.data.view(torch.int32).add_(torch.tensor([[1], [-1]], dtype=torch.int32))
+
+
+ENDS_OF_A_STEP = {
+    "none": lambda layer: None,
+    "weight": change_weight,
+    "ulp": move_by_one_ulp,
+    "cleared": lambda layer: layer.zero_grad(),
+    "zeroed": lambda layer: layer.zero_grad(set_to_none=False),
+}
+
+
+@pytest.mark.parametrize("mode", MODES)
 def test_global_scope_takes_the_counts_of_the_step_so_far(mode):
     layer = toy(balance_scope="global")
     call = MODES[mode](layer)
-    only_aux(call(tokens(1, 1, 1)), layer).backward()
-    layer.zero_grad()
-    only_aux(call(tokens(-1)), layer).backward()
-    # f = [0.75, 0.25] and P = [0.25, 0.75], so d/dlogit = 2 * 0.5 * 0.1875, times x = -1.
-    assert router_gradient(layer) == pytest.approx([-0.1875, 0.1875])
+    for name, end in ENDS_OF_A_STEP.items():
+        layer.zero_grad()
+        only_aux(call(tokens(1, 1, 1)), layer).backward()
+        end(layer)
+        before = 0 if layer.gate.weight.grad is None else layer.gate.weight.grad.clone()
+        only_aux(call(tokens(-1, -1, -1)), layer).backward()
+        # In one step f is even, and the loss has no gradient.
+        expected = [0, 0] if name == "none" else [0.375, -0.375]
+        assert (layer.gate.weight.grad - before).flatten().tolist() == pytest.approx(
+            expected, abs=1e-6
+        ), name
 
-    with torch.no_grad():
-        layer.gate.weight += 1  # An optimizer step that leaves the softmax as it is.
-    layer.zero_grad()
-    only_aux(call(tokens(-1)), layer).backward()
+
+def test_global_scope_forgets_a_step_that_the_gradient_scaler_skips():
+    layer = toy(balance_scope="global")
+    optimizer, scaler = torch.optim.SGD(layer.parameters(), 0.1), torch.amp.GradScaler("cpu")
+    for value, factor in ((-1, math.inf), (1, 0)):
+        optimizer.zero_grad()
+        scaler.scale(with_aux_loss(factor * layer(tokens(value)).sum(), layer)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        loss = routing_stats(layer, reset=True)[""].balance_loss.item()
+    assert loss == pytest.approx(1.5)
     assert router_gradient(layer) == pytest.approx([0.375, -0.375])
+
+
+@pytest.mark.parametrize("mode", ["eager", "reentrant"])
+def test_global_scope_forgets_a_failed_pass_whose_gradient_is_cleared(mode):
+    layer, x = toy(balance_scope="global"), tokens(-1)
+    x.register_hook(lambda grad: 1 // 0)
+    with pytest.raises(ZeroDivisionError):
+        only_aux(MODES[mode](layer)(x), layer).backward()
+    gc.collect()
+    layer.zero_grad()
+    only_aux(layer(tokens(1)), layer).backward()
+    assert router_gradient(layer) == pytest.approx([0.375, -0.375])
+
+
+def test_global_scope_accumulates_in_a_loop_that_never_sets_a_gradient():
+    layer = toy(balance_scope="global")
+    for x in (tokens(1, 1, 1), tokens(-1)):
+        (grad,) = torch.autograd.grad(only_aux(layer(x), layer), layer.gate.weight)
+    # f = [0.75, 0.25] and P = [0.25, 0.75], so d/dlogit = 2 * 0.5 * 0.1875, times x = -1.
+    assert grad.flatten().tolist() == pytest.approx([-0.1875, 0.1875])
 
 
 def test_sequence_scope_sees_collapse_within_each_sequence():
@@ -134,6 +211,15 @@ def test_a_failed_backward_leaves_no_scale_behind():
         only_aux(y, layer).backward()
     (0 * layer(tokens(1))).sum().backward()
     assert router_gradient(layer) == [0, 0]
+
+
+@pytest.mark.filterwarnings("ignore:a router's auxiliary")
+def test_a_scale_ends_with_its_pass():
+    layer = toy()
+    y = layer(tokens(1))
+    only_aux(y, layer).backward(retain_graph=True)
+    (0 * y).sum().backward()
+    assert router_gradient(layer) == pytest.approx([0.375, -0.375])
 
 
 def test_a_layer_can_be_copied_between_forward_and_backward():

@@ -21,13 +21,51 @@ def test_recomputation_counts_tokens_once(mode):
     assert layer.gate.e_score_correction_bias.tolist() == pytest.approx([-0.001, 0.001])
 
 
-@pytest.mark.parametrize("mode", ["eager", "checkpoint", "reentrant", "compiled"])
-def test_a_frozen_router_still_counts_once(mode):
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("frozen", [False, True])
+def test_two_backward_passes_count_a_forward_once(mode, frozen):
     layer = biased()
-    layer.gate.requires_grad_(False)
-    x = tokens(1, 1, 1, -1).requires_grad_(mode == "reentrant")
-    MODES[mode](layer)(x).sum().backward()
-    assert routing_stats(layer)[""].counts.tolist() == [3, 1]
+    layer.gate.requires_grad_(not frozen)
+    x = tokens(1, 1, 1, -1)
+    # Only the factor needs a gradient, as a reentrant checkpoint asks of some input.
+    call = MODES[mode](lambda x, factor: layer(x) * layer(-x) * factor)
+    with torch._functorch.config.patch(donated_buffer=False):
+        y = call(x.detach(), torch.ones((), requires_grad=True))
+        for _ in range(2):
+            y.sum().backward(retain_graph=True)
+            assert routing_stats(layer)[""].counts.tolist() == [4, 4]
+
+
+@pytest.mark.parametrize("mode", ["eager", "checkpoint", "compiled"])
+@pytest.mark.parametrize("first", ["experts.down_proj", "gate.weight"])
+def test_a_split_backward_counts_in_its_first_part(mode, first):
+    layer, x = biased(), tokens(1, 1, 1, -1)
+    with torch._functorch.config.patch(donated_buffer=False):
+        y = MODES[mode](layer)(x).sum()
+        for leaf in (layer.get_parameter(first), x):
+            torch.autograd.grad(y, leaf, retain_graph=True)
+            assert routing_stats(layer)[""].counts.tolist() == [3, 1]
+
+
+@pytest.mark.parametrize("mode", [mode for mode in MODES if not mode.endswith("in-compiled")])
+def test_a_bias_update_leaves_forwards_in_flight_their_experts(mode):
+    layer = toy(bias_rate=1.0, balance_coef=0)
+    call = MODES[mode](layer)
+    call(tokens(1)).sum().backward()
+    layer.zero_grad()
+    before = call(tokens(1))
+    update_bias(layer)
+    (before + 10 * call(tokens(1))).sum().backward()
+    assert layer.experts.down_proj.grad.flatten().tolist() == pytest.approx([0.75, 2.5])
+
+
+@pytest.mark.parametrize("mode", ["checkpoint-in-compiled", "reentrant-in-compiled"])
+def test_a_compiled_checkpoint_refuses_a_bias_that_has_moved(mode):
+    layer = toy(bias_rate=1.0, balance_coef=0)
+    y = MODES[mode](layer)(tokens(1))
+    update_bias(layer)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
 
 
 def test_the_bias_sums_microbatches_and_keeps_its_own_window():

@@ -1,8 +1,13 @@
 import copy
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.distributed._composable import checkpoint as composable_checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from moe_torch import MLPExperts, Router, RoutingRecord, SparseMLP, record_routing, replay_routing
 from tests.layers.toys import MODES, checkpointed, compiled, router_gradient, tokens, toy
@@ -42,13 +47,87 @@ def test_forwards_in_flight_each_recompute_with_their_own_experts(mode):
     assert layer.experts.down_proj.grad.flatten().tolist() == pytest.approx([500.5, 3, 20])
 
 
-def test_a_freed_record_is_an_error_and_not_a_wrong_gradient():
-    layer, total = toy(balance_coef=0), 0
-    for _ in range(2):
+@pytest.mark.parametrize("mode", CALLS)
+@pytest.mark.parametrize("where", ["outside", "inside", "thread"])
+def test_a_recomputation_outlasts_its_block_and_its_record(mode, where):
+    layer, record = toy((0.5, 0.3, 0.2), [1.0] * 3, balance_coef=0), choice(1)
+
+    def replayed(function, x):
+        with replay_routing(layer, record), ThreadPoolExecutor(1) as pool:
+            return pool.submit(function, x).result() if where == "thread" else function(x)
+
+    if where == "inside":
+        y = CALLS[mode](lambda x: replayed(layer, x))(tokens(1))
+    else:
+        y = replayed(CALLS[mode](layer), tokens(1))
+    record.indices[""].fill_(2)
+    with replay_routing(layer, choice(0)):
+        y.sum().backward()
+    assert layer.experts.down_proj.grad.flatten().tolist() == pytest.approx([0, 0.3, 0])
+
+
+def test_selective_and_composable_checkpoints_recompute_with_the_record():
+    def selective(layer):
+        saved = [torch.ops.aten.clone.default, torch.ops.aten.mm.default]
+        contexts = partial(create_selective_checkpoint_contexts, saved)
+        return partial(checkpoint, layer, use_reentrant=False, context_fn=contexts)
+
+    for wrap in (selective, composable_checkpoint):
+        layer = toy(balance_coef=0, bias_rate=0.1)
         with replay_routing(layer, choice(1)):
-            total = total + checkpointed(layer, True)(tokens(1))
-    with pytest.raises(RuntimeError, match="keep it in a variable"):
-        total.backward()
+            y = wrap(layer)(tokens(1))
+        y.sum().backward()
+        assert layer.experts.down_proj.grad.flatten().tolist() == pytest.approx([0, 0.25])
+
+
+def test_a_checkpoint_of_unknown_kind_is_refused_under_replay():
+    layer, x = toy(balance_coef=0), tokens(1)
+
+    def recompute(saved):
+        layer(x)
+        return saved
+
+    with replay_routing(layer, choice(1)), saved_tensors_hooks(torch.detach, recompute):
+        y = layer(x)
+    with pytest.raises(RuntimeError, match=r"use torch\.utils\.checkpoint"):
+        y.sum().backward()
+
+
+def test_a_layer_that_runs_twice_replays_only_in_the_recorded_pieces(tmp_path):
+    layer, x = stack()[0], torch.randn(2, 5, 8)
+    model, pieces = nn.Sequential(layer, nn.LayerNorm(8), layer), x.split([3, 1, 1], 1)
+    with record_routing(model) as record, torch.no_grad():
+        rollout = [model(piece) for piece in pieces]
+    record.save(tmp_path / "record.pt")
+    for source in (record[:], RoutingRecord.load(tmp_path / "record.pt")):
+        with replay_routing(model, source):
+            torch.testing.assert_close([model(piece) for piece in pieces], rollout)
+        for wrong, tokens_ in ((source, x), (source[:, :3], pieces[0])):
+            with pytest.raises(ValueError, match="more than once"), replay_routing(model, wrong):
+                model(tokens_)
+
+
+def test_a_damaged_record_is_refused_or_unchanged(tmp_path):
+    path, record = tmp_path / "record.pt", choice(*range(40))
+    record.save(path)
+    whole, refused = path.read_bytes(), 0
+    for position in range(len(whole)):
+        path.write_bytes(whole[:position] + bytes([whole[position] ^ 1]) + whole[position + 1 :])
+        try:
+            assert torch.equal(RoutingRecord.load(path).indices[""], record.indices[""])
+        except ValueError:
+            refused += 1
+    assert refused >= 40 * 4
+
+
+def test_different_renumberings_are_told_apart():
+    models = stack(), stack()
+    for model, order in zip(models, ([1, 0, 2, 3], [0, 1, 3, 2]), strict=True):
+        model[0].gate.policy.ledger.renumber(torch.tensor(order))
+    with record_routing(models[0]) as record:
+        models[0](torch.randn(2, 5, 8))
+    with pytest.raises(ValueError, match="renumbered"), replay_routing(models[1], record):
+        pass
 
 
 @pytest.mark.parametrize("mode", CALLS)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from moe_torch.internals import onednn_linear
+
 # A call into oneDNN costs about as much as this many multiplications.
 _ONEDNN_WORK = 1 << 20
 _ONEDNN_NARROWEST = 32
@@ -27,7 +29,7 @@ def linear(rows: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
     count, (outputs, inputs) = rows.shape[0], weight.shape
     if rows.dtype == torch.float32 and rows.is_cpu:
         if _suits_onednn(count, outputs, inputs) and _is_dense(weight):
-            return _onednn(_extended(rows), weight)[:count]
+            return onednn_linear(_extended(rows), weight)[:count]
         if count <= _FEW_ROWS and weight.stride(1) == 1 and outputs * inputs >= _BANDED_WEIGHT:
             bands = math.gcd(outputs, _BANDS)
             columns = rows.T.expand(bands, inputs, count)
@@ -38,6 +40,14 @@ def linear(rows: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
         torch.mm(_extended(rows), weight.T, out=room)
         return out
     return functional.linear(rows, weight) if out is None else torch.mm(rows, weight.T, out=out)
+
+
+def add_linear(rows: Tensor, weight: Tensor, out: Tensor) -> None:
+    """``out += rows @ weight.T``, for so few inputs that the pass over ``out`` takes the time."""
+    if _is_half_on_cpu(rows):
+        out.add_(linear(rows, weight))
+    else:
+        out.addmm_(rows, weight.T)
 
 
 def batched_linear(rows: Tensor, weight: Tensor) -> Tensor:
@@ -63,7 +73,7 @@ def outer(left: Tensor, right: Tensor, out: Tensor, add: bool = False) -> None:
     if fp32 and count >= _FEW_ROWS and _suits_onednn(count, outputs, inputs):
         right, height = _padded(right).T, max(_PANEL // inputs, _ONEDNN_NARROWEST)
         for part, target in zip(left.split(height, 1), out.split(height), strict=True):
-            panel = _onednn(_transposed(_padded(part)), right)
+            panel = onednn_linear(_transposed(_padded(part)), right)
             (target.add_ if add else target.copy_)(panel)
         return
     if _is_half_on_cpu(left):
@@ -90,12 +100,6 @@ def _suits_onednn(count: int, outputs: int, inputs: int) -> bool:
         and onednn_beats_blas()
         and bool(torch.backends.mkldnn.enabled)
     )
-
-
-def _onednn(rows: Tensor, weight: Tensor) -> Tensor:
-    """The operator that ``torch.compile`` uses; eager fp32 has no public way to it."""
-    result: Tensor = torch.ops.mkldnn._linear_pointwise.default(rows, weight, None, "none", [], "")
-    return result
 
 
 def _is_dense(weight: Tensor) -> bool:

@@ -1,7 +1,8 @@
 """Runs of rows that are worked on together, while they are in cache."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -12,9 +13,13 @@ from moe_torch.ops.torch_backend import blas
 _BLOCK_ELEMENTS = 1 << 19
 # A hot expert is cut at this many, which bounds the scratch, but not below rows that run fast.
 _MOST_ELEMENTS, _MOST_ROWS, _FAST_ROWS = 5 << 20, 768, 256
+# Below this many multiplications an expert, padding included, the calls would cost more than the
+# work, as with low-rank adapters. A block's experts then go in one batched product.
+_TINY_WORK, _LEAST_BATCH = 1 << 20, 4
 
 
-class Block(NamedTuple):
+@dataclass
+class Block:
     """Consecutive rows ``start:stop``, which hold ``sizes[i]`` rows of each of ``experts[i]``."""
 
     start: int
@@ -31,6 +36,9 @@ class Block(NamedTuple):
         self, rows: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, scratch: bool = True
     ) -> Tensor:
         """``rows @ weight[e].T + bias[e]`` for each expert: in ``out``, unless that is scratch."""
+        if self._is_tiny(weight):
+            result = self._batched_product(rows, weight, bias)
+            return torch.index_select(result, 0, self._places.to(rows.device), out=out)
         for expert, source, target in zip(self.experts, *self._split(rows, out), strict=True):
             result = blas.linear(source, weight[expert], target)
             if bias is not None:
@@ -41,8 +49,20 @@ class Block(NamedTuple):
                 target.copy_(result)
         return out
 
+    def add_product(self, rows: Tensor, weight: Tensor, out: Tensor) -> None:
+        """``out += rows @ weight[e].T`` for each expert."""
+        if self._is_tiny(weight):
+            result = self._batched_product(rows, weight, None)
+            out.add_(result.index_select(0, self._places.to(rows.device)))
+            return
+        for expert, source, target in zip(self.experts, *self._split(rows, out), strict=True):
+            blas.add_linear(source, weight[expert], target)
+
     def outer(self, left: Tensor, right: Tensor, out: Tensor) -> None:
         """``out[e] = left.T @ right`` for each expert."""
+        if self._is_tiny(out):
+            out[self._range].copy_(self._padded(left).mT @ self._padded(right))
+            return
         for expert, first, second in zip(self.experts, *self._split(left, right), strict=True):
             blas.outer(first, second, out[expert], self.continues)
 
@@ -53,6 +73,40 @@ class Block(NamedTuple):
 
     def _split(self, *tensors: Tensor) -> list[Sequence[Tensor]]:
         return [tensor.split_with_sizes(self.sizes) for tensor in tensors]
+
+    # A batch holds every expert from the first to the last, each padded to the busiest one's rows.
+
+    @property
+    def _range(self) -> slice:
+        return slice(self.experts[0], self.experts[-1] + 1)
+
+    @cached_property
+    def _batch(self) -> tuple[int, int]:
+        return self.experts[-1] + 1 - self.experts[0], max(self.sizes)
+
+    @cached_property
+    def _places(self) -> Tensor:
+        """Where each row lies in the flattened batch."""
+        starts = ((expert - self.experts[0]) * self._batch[1] for expert in self.experts)
+        runs = zip(starts, self.sizes, strict=True)
+        return torch.tensor([start + i for start, size in runs for i in range(size)], device="cpu")
+
+    def _is_tiny(self, stack: Tensor) -> bool:
+        # Not in half precision, where every new shape would be compiled; nor when most is padding.
+        if len(self.experts) < _LEAST_BATCH or stack.element_size() < 4:
+            return False
+        experts, most = self._batch
+        work = most * stack.shape[1] * stack.shape[2]
+        return work <= _TINY_WORK and experts * most <= 4 * (self.stop - self.start)
+
+    def _padded(self, rows: Tensor) -> Tensor:
+        padded = rows.new_zeros(*self._batch, rows.shape[1])
+        padded.flatten(0, 1).index_copy_(0, self._places.to(rows.device), rows)
+        return padded
+
+    def _batched_product(self, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        result = self._padded(rows) @ weight[self._range].mT
+        return (result if bias is None else result.add_(bias[self._range, None])).flatten(0, 1)
 
 
 def plan_blocks(counts: Sequence[int], like: Tensor, other_width: int) -> list[Block]:

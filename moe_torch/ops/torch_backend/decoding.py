@@ -1,4 +1,4 @@
-"""The MLP for a few tokens without gradients, where the count of operations decides the time."""
+"""The fused MLP's schedule for a few tokens, where the count of operations decides the time."""
 
 from typing import NamedTuple
 
@@ -7,14 +7,18 @@ import torch
 from torch import Tensor
 
 from moe_core import checks
-from moe_torch.ops.activations import Activation, activate
-from moe_torch.ops.backend import ExpertWeights
+from moe_torch import internals
+from moe_torch.ops.activations import activate, activation_of
+from moe_torch.ops.backend import Operands
+from moe_torch.ops.projection import Projection
 from moe_torch.ops.torch_backend import blas
 
 # Up to here a plan in Python is cheaper than a sort, and all rows fit in cache.
 _MOST_SLOTS = 1024
 # Neighbouring experts share a batched product while a call costs as much as reading a weight.
 _SMALL_WEIGHT, _LONGEST_RUN = 1 << 20, 16
+# Up to this many rows, each takes a copy of its adapter, so that one product serves all.
+_MOST_COPIES = 32
 
 
 class _Run(NamedTuple):
@@ -25,25 +29,26 @@ class _Run(NamedTuple):
     rows: int
 
 
-def suits(x: Tensor, indices: Tensor) -> bool:
+class _Plan(NamedTuple):
+    runs: list[_Run]
+    sizes: list[int]  # The rows of each run.
+    experts: Tensor  # Each row's expert.
+
+
+def suits(operands: Operands, indices: Tensor) -> bool:
+    """Whether nothing needs the operator: no gradient, compiler or observer."""
     return (
-        not torch.is_grad_enabled()
-        and checks.is_readable(x)
+        not (torch.is_grad_enabled() or operands.step.dropout)
+        and checks.is_readable(operands.x)
         and checks.is_readable(indices)
         and indices.numel() <= _MOST_SLOTS
+        and not internals.in_dispatch_mode()
     )
 
 
-def decode(
-    x: Tensor,
-    weights: Tensor,
-    indices: Tensor,
-    experts: ExpertWeights,
-    activation: Activation,
-    gated: bool,
-    interleaved: bool,
-) -> Tensor:
-    """``y[T, H]`` from checked CPU tensors, as ``mlp_forward`` takes them."""
+def decode(operands: Operands, indices: Tensor) -> Tensor:
+    """``y[T, H]``, as from ``mlp_forward``. Casts no more of an adapter than it uses."""
+    x, weights, up, down, step, _ = operands
     chosen: list[int] = indices.flatten().tolist()
     slots_of: dict[int, list[int]] = {}
     for slot, expert in enumerate(chosen):
@@ -51,7 +56,7 @@ def decode(
     slots_of.pop(-1, None)
     if not slots_of:
         return torch.zeros_like(x)
-    small = experts.w_in.shape[1] * x.shape[1] <= _SMALL_WEIGHT
+    small = up.data.shape[1] * x.shape[1] <= _SMALL_WEIGHT
     runs = _plan_runs(slots_of, blas.most_batched_rows(x) if small else 0)
 
     # A padding row repeats its expert's last slot, and is summed into a spare token.
@@ -61,26 +66,42 @@ def decode(
             own = slots_of[expert]
             slots += own + own[-1:] * (run.rows - len(own))
             targets += [slot // k for slot in own] + [count] * (run.rows - len(own))
-    table = np.array([slots, [slot // k for slot in slots], targets], np.int64)
-    slot_of_row, source, target = torch.from_numpy(table).unbind()
-    sizes = [run.experts * run.rows for run in runs]
+    columns = [slots, [slot // k for slot in slots], targets, [chosen[slot] for slot in slots]]
+    slot_of_row, source, target, experts = torch.from_numpy(np.array(columns, np.int64)).unbind()
+    plan = _Plan(runs, [run.experts * run.rows for run in runs], experts)
 
-    def project(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        out = torch.cat(
-            [
-                blas.linear(part, weight[first])
-                if length == 1
-                else blas.batched_linear(part, weight[first : first + length])
-                for (first, length, _), part in zip(runs, rows.split_with_sizes(sizes), strict=True)
-            ]
-        )
-        return out if bias is None else out.add_(bias[indices.take(slot_of_row)])
-
-    h = project(x.index_select(0, source), experts.w_in, experts.b_in)
-    out = project(activate(h, activation, gated, interleaved), experts.w_out, experts.b_out)
+    h = _project(x.index_select(0, source), up, plan)
+    out = _project(activate(h, activation_of(step), step.gated, step.interleaved), down, plan)
     out = out.to(weights.dtype).mul_(weights.take(slot_of_row).unsqueeze(1))
     y = out.new_zeros(count + 1, x.shape[1]).index_add_(0, target, out)
     return y[:count].to(x.dtype, copy=True)
+
+
+def _project(rows: Tensor, p: Projection, plan: _Plan) -> Tensor:
+    out = _multiply(rows, p.data, plan)
+    if p.bias is not None:
+        out.add_(p.bias.index_select(0, plan.experts).to(rows.dtype))
+    if p.lora_a is None or p.lora_b is None:
+        return out
+    if rows.shape[0] > _MOST_COPIES:
+        low = _multiply(rows, p.lora_a, plan)
+        return out.add_(_multiply(low, p.lora_b, plan), alpha=p.lora_scale)
+    a, b = (factor.index_select(0, plan.experts).to(rows.dtype) for factor in (p.lora_a, p.lora_b))
+    out.unsqueeze(1).baddbmm_(torch.bmm(rows.unsqueeze(1), a.mT), b.mT, alpha=p.lora_scale)
+    return out
+
+
+def _multiply(rows: Tensor, stack: Tensor, plan: _Plan) -> Tensor:
+    stack = stack if stack.dtype == rows.dtype else stack.to(rows.dtype)
+    parts = zip(plan.runs, rows.split_with_sizes(plan.sizes), strict=True)
+    return torch.cat(
+        [
+            blas.linear(part, stack[first])
+            if length == 1
+            else blas.batched_linear(part, stack[first : first + length])
+            for (first, length, _), part in parts
+        ]
+    )
 
 
 def _plan_runs(slots_of: dict[int, list[int]], most_rows: int) -> list[_Run]:

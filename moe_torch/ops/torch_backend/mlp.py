@@ -4,32 +4,24 @@ import torch
 from torch import Tensor
 
 from moe_core import sort_by_expert
-from moe_torch.ops import memory
-from moe_torch.ops.activations import Nonlinearity
-from moe_torch.ops.backend import ExpertWeights, Gradients, Saved
+from moe_torch.ops.backend import Gradients, Operands, Saved
 from moe_torch.ops.torch_backend import blas, nonlinearity
 from moe_torch.ops.torch_backend.blocks import Block, plan_blocks, zero_idle
 from moe_torch.ops.torch_backend.nonlinearity import DropoutMasks
+from moe_torch.ops.torch_backend.projections import accumulate, dot_bias, project
 
 
 class _Pass:
     """What forward and backward share: the blocks, each row's token and weight, and scratch."""
 
-    def __init__(
-        self,
-        x: Tensor,
-        weights: Tensor,
-        saved: Saved,
-        experts: ExpertWeights,
-        step: Nonlinearity,
-        seed: Tensor | None,
-    ) -> None:
+    def __init__(self, operands: Operands, saved: Saved) -> None:
+        x, weights, up, _, step, seed = operands
         self.sizes: list[int] = saved.counts.tolist()
         filled, rows = sum(self.sizes), saved.order.shape[0]
         if filled > rows:
             raise ValueError(f"{filled} slots are filled, but max_rows leaves only {rows} rows")
         self.x = x
-        self.blocks = plan_blocks(self.sizes, x, experts.w_in.shape[1])
+        self.blocks = plan_blocks(self.sizes, x, up.data.shape[1])
         self.slots = saved.order[:filled]
         self.tokens = self.slots // max(weights.shape[1], 1)
         self.scales = weights.reshape(-1)[self.slots, None]
@@ -43,7 +35,7 @@ class _Pass:
     def scratch(self, name: str, block: Block, width: int) -> Tensor:
         """The block's rows of a buffer that every block reuses."""
         if name not in self._scratch:
-            self._scratch[name] = memory.empty((self._most_rows, width), self.x)
+            self._scratch[name] = self.x.new_empty(self._most_rows, width)
         return self._scratch[name][: block.stop - block.start]
 
     def gather(self, name: str, block: Block, source: Tensor) -> Tensor:
@@ -59,70 +51,55 @@ class _Pass:
 
 
 def mlp_forward(
-    x: Tensor,
-    weights: Tensor,
-    indices: Tensor,
-    experts: ExpertWeights,
-    step: Nonlinearity,
-    seed: Tensor | None,
-    rows: int,
-    keep_h: bool,
+    operands: Operands, indices: Tensor, rows: int, keep_h: bool
 ) -> tuple[Tensor, Saved]:
-    w_in, w_out, b_in, b_out = experts
-    columns, (hidden, width) = w_in.shape[1], w_out.shape[1:]
-    order, _, counts = sort_by_expert(indices, w_in.shape[0])
-    saved = Saved(memory.empty((rows * keep_h, columns), x), order[:rows].clone(), counts.clone())
-    run = _Pass(x, weights, saved, experts, step, seed)
-    y = memory.empty(x.shape, x, weights.dtype).zero_()
+    x, weights, up, down, step, _ = operands
+    (experts, columns, hidden), width = up.data.shape, down.data.shape[2]
+    order, _inverse, counts = sort_by_expert(indices, experts)
+    saved = Saved(x.new_empty(rows * keep_h, columns), order[:rows].clone(), counts.clone())
+    run = _Pass(operands, saved)
+    y = weights.new_zeros(x.shape)
 
     for block in run.blocks:
         span = block.span
         gathered = run.gather("x", block, x)
         h = saved.h[span] if keep_h else run.scratch("h", block, columns)
-        h = block.project(gathered, w_in, b_in, h, scratch=not keep_h)
+        h = project(gathered, up, block, h, keep_h).out
         a = nonlinearity.forward(h, step, run.scratch("a", block, width))
         if run.masks is not None:
             a.mul_(run.masks.draw(a))
         # The slot's weight goes on whichever side is cheaper and still right.
-        early = b_out is None and width <= hidden
+        early = down.bias is None and width <= hidden
         if early:
             a.mul_(run.inner_scales[span])
-        out = block.project(a, w_out, b_out, gathered)
+        out = project(a, down, block, gathered).out
         run.add_to_tokens(block, out if early else out.to(y.dtype).mul_(run.scales[span]), y)
     saved.h[len(run.slots) :].zero_()
     return y.to(x.dtype), saved
 
 
-def mlp_backward(
-    dy: Tensor,
-    x: Tensor,
-    weights: Tensor,
-    saved: Saved,
-    experts: ExpertWeights,
-    step: Nonlinearity,
-    seed: Tensor | None,
-    out: Gradients,
-) -> None:
-    w_in, w_out, b_in, b_out = experts
-    columns, width = w_in.shape[1], w_out.shape[2]
-    run = _Pass(x, weights, saved, experts, step, seed)
+def mlp_backward(dy: Tensor, operands: Operands, saved: Saved, out: Gradients) -> None:
+    x, weights, up, down, step, _ = operands
+    up_back, down_back = up.transposed(), down.transposed()
+    columns, width = up.data.shape[1], down.data.shape[2]
+    run = _Pass(operands, saved)
     wide = weights.dtype
     kept = saved.h.shape[0] > 0
-    needs_dh = out.x is not None or out.w_in is not None or out.b_in is not None
+    needs_dh = out.x is not None or out.up.is_wanted
     dy = dy.contiguous()
     dx = out.x
     if dx is not None:
-        dx = (dx if dx.dtype == wide else memory.empty(x.shape, x, wide)).zero_()
+        dx = dx.zero_() if dx.dtype == wide else weights.new_zeros(x.shape)
     d_scales = weights.new_empty(len(run.slots))
 
     for block in run.blocks:
         span = block.span
         scales, d_out = run.inner_scales[span], run.gather("dy", block, dy)
-        gathered = run.gather("x", block, x) if out.w_in is not None or not kept else x
+        gathered = run.gather("x", block, x) if out.up.needs_input or not kept else x
         if kept:
             h = saved.h[span]
         else:
-            h = block.project(gathered, w_in, b_in, run.scratch("h", block, columns))
+            h = project(gathered, up, block, run.scratch("h", block, columns)).out
         dh = run.scratch("dh", block, columns)
         # The activation is done with before dh is written, so it can borrow that memory.
         a = nonlinearity.forward(h, step, dh.view(-1, width)[: len(dh)])
@@ -130,40 +107,44 @@ def mlp_backward(
         if mask is not None:
             a.mul_(mask)
 
+        low = None
         if needs_dh or out.weights is not None:
-            g = block.project(d_out, w_out.mT, None, run.scratch("g", block, width))
+            g, low = project(d_out, down_back, block, run.scratch("g", block, width))
         if out.weights is not None:
             spare = dh.view(-1, width)[len(dh) :] if step.gated and dh.dtype == wide else None
             torch.sum(torch.mul(g.to(wide), a, out=spare), 1, out=d_scales[span])
-            if b_out is not None:
-                d_scales[span] += _dot_bias(block, d_out.to(wide), b_out)
-        if out.w_out is not None:
-            block.outer(d_out, a.mul_(scales), out.w_out)
-        if out.b_out is not None:
-            block.sum(d_out * scales, out.b_out)
+            if down.bias is not None:
+                d_scales[span] += dot_bias(d_out.to(wide), down.bias, block)
+        if out.down.needs_input:
+            accumulate(d_out, a.mul_(scales), down, block, out.down, low)
+        if out.down.bias is not None:
+            block.sum(d_out * scales, out.down.bias)
         if not needs_dh:
             continue
 
         g.mul_(scales if mask is None else mask.mul_(scales))
         nonlinearity.backward(h, g, step, dh)
-        if saved.last_use:  # So that h shrinks as the weights' gradients grow.
-            memory.release(saved.h[: block.stop])
-        if out.w_in is not None:
-            block.outer(dh, gathered, out.w_in)
-        if out.b_in is not None:
-            block.sum(dh, out.b_in)
+        low = None
         if dx is not None:
-            run.add_to_tokens(block, block.project(dh, w_in.mT, None, d_out), dx)
+            dx_rows, low = project(dh, up_back, block, d_out)
+            run.add_to_tokens(block, dx_rows, dx)
+        accumulate(dh, gathered, up, block, out.up, low)
+        if out.up.bias is not None:
+            block.sum(dh, out.up.bias)
 
     if out.x is not None and dx is not None and dx is not out.x:
         out.x.copy_(dx)
     if out.weights is not None:
         out.weights.zero_().view(-1)[run.slots] = d_scales
-    for grad in out[2:]:
+    for grad in (*out.up, *out.down):
         if grad is not None:
             zero_idle(run.sizes, grad)
 
 
-def _dot_bias(block: Block, rows: Tensor, bias: Tensor) -> Tensor:
-    parts = zip(block.experts, rows.split(block.sizes), strict=True)
-    return torch.cat([part @ bias[expert].to(part.dtype) for expert, part in parts])
+def dropout_factors(operands: Operands, saved: Saved) -> Tensor:
+    run = _Pass(operands, saved)
+    factors = operands.weights.new_ones(len(saved.order), operands.down.data.shape[2])
+    if run.masks is not None:
+        for block in run.blocks:
+            factors[block.span] = run.masks.draw(factors[block.span])
+    return factors

@@ -3,7 +3,13 @@
 import torch
 from torch import Tensor
 
-from moe_torch.ops.activations import ClampedSwiGLU, Nonlinearity, pointwise, split_gate
+from moe_torch.ops.activations import (
+    ClampedSwiGLU,
+    Nonlinearity,
+    clamp_has_slope_at_bound,
+    pointwise,
+    split_gate,
+)
 
 aten = torch.ops.aten
 
@@ -26,8 +32,11 @@ def backward(h: Tensor, grad: Tensor, step: Nonlinearity, out: Tensor) -> Tensor
     d_gate, d_up = split_gate(out, step.interleaved)
     if step.name == "clamped_swiglu":
         low, inner = gate.clamp(max=step.limit), up.clamp(-step.limit, step.limit)
-        d_up.copy_(grad * low * torch.sigmoid(step.alpha * low)).masked_fill_(inner != up, 0)
-        _slope(step.alpha * low, grad * (inner + 1), "silu", d_gate).masked_fill_(low != gate, 0)
+        inside = torch.le if clamp_has_slope_at_bound() else torch.lt
+        d_up.copy_(grad * low * torch.sigmoid(step.alpha * low))
+        d_up.masked_fill_(~inside(up.abs(), step.limit), 0)
+        _slope(step.alpha * low, grad * (inner + 1), "silu", d_gate)
+        d_gate.masked_fill_(~inside(gate, step.limit), 0)
     else:
         _pointwise(gate, step.name, d_up).mul_(grad)
         _slope(gate, grad, step.name, d_gate).mul_(up)

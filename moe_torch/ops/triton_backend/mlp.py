@@ -3,82 +3,88 @@
 from torch import Tensor
 
 from moe_core.permutation import check_rows_fit
-from moe_torch.ops.activations import Nonlinearity
-from moe_torch.ops.backend import ExpertWeights, Gradients, Saved
-from moe_torch.ops.triton_backend import launch, products, slots
-from moe_torch.ops.triton_backend.weight_gradients import Operand, outer, schedule
+from moe_torch.ops.activations import describe
+from moe_torch.ops.backend import Gradients, Operands, Saved
+from moe_torch.ops.projection import Projection
+from moe_torch.ops.triton_backend import adapters, launch, products, slots
+from moe_torch.ops.triton_backend.products import Differentiated, Rows
+from moe_torch.ops.triton_backend.weight_gradients import accumulate, outer, schedule
 
 
 def mlp_forward(
-    x: Tensor,
-    weights: Tensor,
-    indices: Tensor,
-    experts: ExpertWeights,
-    step: Nonlinearity,
-    seed: Tensor | None,
-    rows: int,
-    keep_h: bool,
+    operands: Operands, indices: Tensor, rows: int, keep_h: bool
 ) -> tuple[Tensor, Saved]:
-    w_in, w_out, b_in, b_out = experts
-    num_experts, hidden, width = w_out.shape
+    x, weights, up, down, step, seed = operands
+    num_experts, hidden, width = down.data.shape
     x = launch.unit_stride(x)
     order, counts, tokens, inverse = slots.sort(indices, num_experts, rows)
     check_rows_fit(counts, rows)
-    h, a = x.new_empty(rows * keep_h, w_in.shape[1]), x.new_empty(rows, width)
-    kept = h if keep_h else None
-    products.project_and_activate(x, tokens, w_in, b_in, counts, step, seed, kept, a)
-    outputs = products.project(a, None, w_out, b_out, counts, x.new_empty(rows, hidden))
+    h, a = x.new_empty(rows * keep_h, up.data.shape[1]), x.new_empty(rows, width)
+    products.project_and_activate(Rows(x, tokens), up, counts, step, seed, h if keep_h else None, a)
+    outputs = x.new_empty(rows, hidden)
+    products.project(Rows(a), down, counts, outputs)
     del a
     return slots.combine(outputs, inverse, weights, x.new_empty(x.shape)), Saved(h, order, counts)
 
 
-def mlp_backward(
-    dy: Tensor,
-    x: Tensor,
-    weights: Tensor,
-    saved: Saved,
-    experts: ExpertWeights,
-    step: Nonlinearity,
-    seed: Tensor | None,
-    out: Gradients,
-) -> None:
-    w_in, w_out, b_in, b_out = experts
-    rows, columns, (hidden, width) = saved.order.shape[0], w_in.shape[1], w_out.shape[1:]
-    dy, x = launch.unit_stride(dy), launch.unit_stride(x)
-    (_, counts, tokens, inverse), scales = slots.unpack(saved.order, saved.counts, weights)
+def mlp_backward(dy: Tensor, operands: Operands, saved: Saved, out: Gradients) -> None:
+    up, d_up = adapters.padded(operands.up, out.up)
+    down, d_down = adapters.padded(operands.down, out.down)
+    _backward(dy, operands._replace(up=up, down=down), saved, out._replace(up=d_up, down=d_down))
+    adapters.unpad(d_up, out.up)
+    adapters.unpad(d_down, out.down)
 
-    h = saved.h
+
+def _backward(dy: Tensor, operands: Operands, saved: Saved, out: Gradients) -> None:
+    x, weights, up, down, step, seed = operands
+    rows, columns, (hidden, width) = saved.order.shape[0], up.data.shape[1], down.data.shape[1:]
+    (_, counts, tokens, inverse), scales = slots.unpack(saved.order, saved.counts, weights)
+    x_rows, dy_rows = Rows(launch.unit_stride(x), tokens), Rows(launch.unit_stride(dy), tokens)
+
+    h, back = saved.h, down.transposed()
     if h.shape[0] < rows:
         h = x.new_empty(rows, columns)
-        products.project_and_activate(x, tokens, w_in, b_in, counts, step, None, h, None)
-    needs_dh = out.x is not None or out.w_in is not None or out.b_in is not None
-    dh = x.new_empty(rows, columns) if needs_dh else None
-    scaled_a = None if out.w_out is None else x.new_empty(rows, width)
-    parts = products.count_partials(rows, w_out) + (b_out is not None)
+        products.project_and_activate(x_rows, up, counts, step, None, h, None)
+    dh = x.new_empty(rows, columns) if out.x is not None or out.up.is_wanted else None
+    scaled_a = x.new_empty(rows, width) if out.down.needs_input else None
+    parts = products.count_partials(rows, back) + (down.bias is not None)
     partials = None if out.weights is None else weights.new_empty(rows, parts)
-    products.project_and_differentiate(
-        dy, tokens, scales, w_out, counts, step, seed, h, dh, scaled_a, partials
+    low = products.project_and_differentiate(
+        dy_rows, scales, back, counts, step, seed, h, Differentiated(dh, scaled_a, partials)
     )
     del h
 
     if out.weights is not None and partials is not None:
-        if b_out is not None:
-            products.project(dy, tokens, b_out[:, None], None, counts, partials[:, -1:])
+        if down.bias is not None:
+            products.project(dy_rows, Projection(down.bias[:, None]), counts, partials[:, -1:])
         slots.add_partials(partials, inverse, out.weights)
-    if any(grad is not None for grad in out[2:]):
+    if out.up.is_wanted or out.down.is_wanted:
         plan = schedule(counts, rows, hidden, width)
-        if out.w_out is not None and scaled_a is not None:
-            outer(plan, Operand(dy, tokens), Operand(scaled_a), out.w_out)
-        if out.w_in is not None and dh is not None:
-            outer(plan, Operand(dh), Operand(x, tokens), out.w_in)
-        # A bias is a weight whose input is always 1.
-        if out.b_out is not None:
-            factors = Operand(scales.to(x.dtype)[:, None])
-            outer(plan, Operand(dy, tokens), factors, out.b_out[:, :, None])
-        if out.b_in is not None and dh is not None:
-            outer(plan, Operand(dh), Operand(x.new_ones(rows, 1)), out.b_in[:, :, None])
+    if scaled_a is not None:
+        accumulate(dy_rows, Rows(scaled_a), down, counts, plan, out.down, low)
+    if out.down.bias is not None:  # A bias is a weight whose input is always 1.
+        outer(plan, dy_rows, Rows(scales.to(x.dtype)[:, None]), out.down.bias[:, :, None])
     del scaled_a, partials
+    if dh is None:
+        return
 
-    if out.x is not None and dh is not None:
-        dx_rows = products.project(dh, None, w_in.mT, None, counts, x.new_empty(rows, hidden))
+    low = None
+    if out.x is not None:
+        dx_rows = x.new_empty(rows, hidden)
+        low = products.project(Rows(dh), up.transposed(), counts, dx_rows)
         slots.combine(dx_rows, inverse, None, out.x)
+        del dx_rows
+    if out.up.needs_input:
+        accumulate(Rows(dh), x_rows, up, counts, plan, out.up, low)
+    if out.up.bias is not None:
+        outer(plan, Rows(dh), Rows(x.new_ones(rows, 1)), out.up.bias[:, :, None])
+
+
+def dropout_factors(operands: Operands, saved: Saved) -> Tensor:
+    """Read off experts whose activation is 1 everywhere."""
+    (num_experts, _, width), rows = operands.down.data.shape, saved.order.shape[0]
+    ones = Projection(operands.weights.new_ones(num_experts, width, 1))
+    factors, inputs = ones.data.new_ones(rows, width), Rows(ones.data.new_ones(rows, 1))
+    step = describe("relu", False, False, operands.step.dropout)
+    products.project_and_activate(inputs, ones, saved.counts, step, operands.seed, None, factors)
+    return factors

@@ -1,79 +1,110 @@
 """Launches of the grouped products whose rows are split among the experts."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from moe_torch.kernels import projections
-from moe_torch.ops.activations import Nonlinearity
+from moe_torch.ops.activations import Nonlinearity, clamp_has_slope_at_bound
+from moe_torch.ops.projection import Projection
 from moe_torch.ops.triton_backend import launch, settings
 from moe_torch.ops.triton_backend.settings import Tile, ceil_div, power_of_two
 
 
+class Rows(NamedTuple):
+    """Rows in expert order: ``matrix[tokens]``, or ``matrix`` itself."""
+
+    matrix: Tensor
+    tokens: Tensor | None = None
+
+    @property
+    def height(self) -> int:
+        return (self.matrix if self.tokens is None else self.tokens).shape[0]
+
+
+class Differentiated(NamedTuple):
+    """What ``project_and_differentiate`` fills, where given."""
+
+    dh: Tensor | None
+    scaled_a: Tensor | None
+    partials: Tensor | None  # Its leading columns.
+
+
 def grouped_product(rows: Tensor, weight: Tensor, counts: Tensor, bias: Tensor | None) -> Tensor:
     out = rows.new_empty(rows.shape[0], weight.shape[1])
-    return project(launch.unit_stride(rows), None, weight, bias, counts.contiguous(), out, True)
-
-
-def project(
-    source: Tensor,
-    tokens: Tensor | None,
-    weight: Tensor,
-    bias: Tensor | None,
-    counts: Tensor,
-    out: Tensor,
-    zero_tail: bool = False,
-) -> Tensor:
-    """Write ``weight[e] @ source[tokens[r]] + bias[e]`` to ``out[r]``, and return ``out``."""
-    pointers = (source, tokens, weight, _dense(bias), counts, out)
-    rest = (source.stride(0), *weight.stride(), out.stride(0))
-    _launch(projections.product, pointers, out.shape[0], weight, 1, rest, ZERO_TAIL=zero_tail)
+    source = Rows(launch.unit_stride(rows))
+    project(source, Projection(weight, bias), counts.contiguous(), out, zero_tail=True)
     return out
 
 
+def project(
+    rows: Rows,
+    p: Projection,
+    counts: Tensor,
+    out: Tensor,
+    *,
+    factor: float | None = None,
+    zero_tail: bool = False,
+) -> Tensor | None:
+    """Write ``p`` of the rows to ``out``. Like the next two, return ``low_rank`` of them."""
+    low = low_rank(rows, p, counts)
+    pointers = (*rows, p.data, _dense(p.bias), low, _dense(p.lora_b), counts, out)
+    rest = (rows.matrix.stride(0), *p.data.stride(), out.stride(0), factor)
+    _launch(projections.product, pointers, out.shape[0], p, 1, rest, ZERO_TAIL=zero_tail)
+    return low
+
+
 def project_and_activate(
-    x: Tensor,
-    tokens: Tensor,
-    w_in: Tensor,
-    b_in: Tensor | None,
+    x: Rows,
+    up: Projection,
     counts: Tensor,
     step: Nonlinearity,
     seed: Tensor | None,
     h: Tensor | None,
     a: Tensor | None,
-) -> None:
+) -> Tensor | None:
     """Fill those that are given of the first projection ``h`` and its activation ``a``."""
-    pointers = (x, tokens, w_in, _dense(b_in), counts, seed, h, a)
-    rest = (x.stride(0), *w_in.stride(), step.alpha, step.limit, step.dropout)
+    low = low_rank(x, up, counts)
+    pointers = (*x, up.data, _dense(up.bias), low, _dense(up.lora_b), counts, seed, h, a)
+    rest = (x.matrix.stride(0), *up.data.stride(), step.alpha, step.limit, step.dropout)
     kernel, parts = projections.project_and_activate, 2 if step.gated else 1
-    _launch(kernel, pointers, tokens.shape[0], w_in, parts, rest, **_activation(step))
+    _launch(kernel, pointers, x.height, up, parts, rest, **_activation(step))
+    return low
 
 
 def project_and_differentiate(
-    dy: Tensor,
-    tokens: Tensor,
+    dy: Rows,
     scales: Tensor,
-    w_out: Tensor,
+    back: Projection,
     counts: Tensor,
     step: Nonlinearity,
     seed: Tensor | None,
     h: Tensor,
-    dh: Tensor | None,
-    scaled_a: Tensor | None,
-    partials: Tensor | None,
-) -> None:
-    """Fill those that are given of ``dh``, ``scaled_a`` and the leading ``partials``."""
-    weight = w_out.mT
-    pointers = (dy, tokens, scales, weight, counts, seed, h, dh, scaled_a, partials)
-    partial_stride = 0 if partials is None else partials.stride(0)
-    rest = (dy.stride(0), *weight.stride(), partial_stride, step.alpha, step.limit, step.dropout)
+    out: Differentiated,
+) -> Tensor | None:
+    """Take ``dy`` through ``back``, the second projection's transpose, and the activation."""
+    low = low_rank(dy, back, counts)
+    pointers = (*dy, scales, back.data, low, _dense(back.lora_b), counts, seed, h, *out)
+    partial_stride = 0 if out.partials is None else out.partials.stride(0)
+    strides = (dy.matrix.stride(0), *back.data.stride(), partial_stride)
+    rest = (*strides, step.alpha, step.limit, step.dropout)
     kernel = projections.project_and_differentiate
-    _launch(kernel, pointers, tokens.shape[0], weight, 1, rest, **_activation(step))
+    _launch(kernel, pointers, dy.height, back, 1, rest, **_activation(step))
+    return low
 
 
-def count_partials(rows: int, w_out: Tensor) -> int:
+def low_rank(rows: Rows, p: Projection, counts: Tensor) -> Tensor | None:
+    """An adapter's rank-wide intermediate, scaled; None without one."""
+    if p.lora_a is None:
+        return None
+    low = rows.matrix.new_empty(rows.height, p.lora_a.shape[1])
+    project(rows, Projection(p.lora_a), counts, low, factor=float(p.lora_scale))
+    return low
+
+
+def count_partials(rows: int, back: Projection) -> int:
     """The partial sums of a row's ``ds``: one for each tile, whose width tuning leaves alone."""
-    return ceil_div(w_out.shape[2], _tiles(rows, w_out.mT, True)[0].n)
+    return ceil_div(back.data.shape[1], _tiles(rows, back.data, True)[0].n)
 
 
 def _tiles(rows: int, weight: Tensor, derivative: bool) -> tuple[Tile, ...]:
@@ -86,12 +117,13 @@ def _launch(
     kernel: Any,
     pointers: tuple[Any, ...],
     rows: int,
-    weight: Tensor,
+    p: Projection,
     parts: int,
-    rest: tuple[float, ...],
+    rest: tuple[float | None, ...],
     **options: Any,
 ) -> None:
-    """Cover ``rows`` by ``weight.shape[1]`` outputs, of which ``parts`` columns make one unit."""
+    """Cover ``rows`` by ``p``'s outputs, of which ``parts`` columns make one unit."""
+    weight = p.data
     num_experts, columns, depth = weight.shape
     tiles = _tiles(rows, weight, kernel is projections.project_and_differentiate)
 
@@ -100,6 +132,7 @@ def _launch(
         return (rows + min(num_experts + 1, rows) * (m - 1)) // m * ceil_div(columns, n)
 
     sizes = (rows, num_experts, columns // parts, depth)
+    options.update(RANK=0 if p.lora_b is None else p.lora_b.shape[2])
     options.update(EXPERTS=expert_lanes(num_experts), PRECISION=launch.precision(weight))
     launch.run_tiled(kernel, tiles, programs, *pointers, *sizes, *rest, **options)
 
@@ -110,8 +143,10 @@ def expert_lanes(num_experts: int) -> int:
 
 
 def _activation(step: Nonlinearity) -> dict[str, Any]:
-    return {"ACTIVATION": step.name, "GATED": step.gated, "INTERLEAVED": step.interleaved}
+    is_open = step.name == "clamped_swiglu" and not clamp_has_slope_at_bound()
+    name = "clamped_swiglu_open" if is_open else step.name
+    return {"ACTIVATION": name, "GATED": step.gated, "INTERLEAVED": step.interleaved}
 
 
-def _dense(bias: Tensor | None) -> Tensor | None:
-    return None if bias is None else bias.contiguous()
+def _dense(small: Tensor | None) -> Tensor | None:
+    return None if small is None else small.contiguous()

@@ -6,19 +6,13 @@ import torch
 from torch import Tensor
 
 from moe_torch.kernels import outer as kernels
+from moe_torch.ops.projection import Projection, ProjectionGradients
 from moe_torch.ops.triton_backend import launch, settings
-from moe_torch.ops.triton_backend.products import expert_lanes
+from moe_torch.ops.triton_backend.products import Rows, expert_lanes, low_rank
 from moe_torch.ops.triton_backend.settings import ceil_div, power_of_two
 
 # Below this, a piece's fp32 partial costs more traffic than the cut saves time.
 _LEAST_PIECE = 2048
-
-
-class Operand(NamedTuple):
-    """Rows in expert order: ``matrix[tokens]``, or ``matrix`` itself."""
-
-    matrix: Tensor
-    tokens: Tensor | None = None
 
 
 class Schedule(NamedTuple):
@@ -30,8 +24,31 @@ class Schedule(NamedTuple):
 def grouped_outer(left: Tensor, right: Tensor, counts: Tensor) -> Tensor:
     out = left.new_empty(counts.shape[0], left.shape[1], right.shape[1])
     plan = schedule(counts.contiguous(), left.shape[0], *out.shape[1:])
-    outer(plan, Operand(launch.unit_stride(left)), Operand(launch.unit_stride(right)), out)
+    outer(plan, Rows(launch.unit_stride(left)), Rows(launch.unit_stride(right)), out)
     return out
+
+
+def accumulate(
+    grad: Rows,
+    rows: Rows,
+    p: Projection,
+    counts: Tensor,
+    plan: Schedule,
+    out: ProjectionGradients,
+    grad_low: Tensor | None = None,
+) -> None:
+    """Write the gradients of ``p``'s matrices.
+
+    ``grad_low`` is ``low_rank`` of ``grad`` under ``p.transposed()``, where that is at hand.
+    """
+    if out.data is not None:
+        outer(plan, grad, rows, out.data)
+    if out.lora_b is not None and (low := low_rank(rows, p, counts)) is not None:
+        outer(plan, grad, Rows(low), out.lora_b)
+    if out.lora_a is not None:
+        grad_low = low_rank(grad, p.transposed(), counts) if grad_low is None else grad_low
+        if grad_low is not None:
+            outer(plan, Rows(grad_low), rows, out.lora_a)
 
 
 def schedule(counts: Tensor, rows: int, height: int, width: int) -> Schedule:
@@ -51,7 +68,7 @@ def schedule(counts: Tensor, rows: int, height: int, width: int) -> Schedule:
     return Schedule(pieces, extra + min(extra, num_experts), rows / num_experts)
 
 
-def outer(plan: Schedule, left: Operand, right: Operand, out: Tensor) -> None:
+def outer(plan: Schedule, left: Rows, right: Rows, out: Tensor) -> None:
     """Write ``left.T @ right`` over each expert's rows to ``out[e]``, which has any strides."""
     if out.stride(2) != 1 and out.stride(1) == 1:
         left, right, out = right, left, out.mT

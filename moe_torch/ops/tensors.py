@@ -1,9 +1,14 @@
-"""Checks and casts that both operations apply to their tensors."""
+"""Checks, casts and contexts that the operations apply to their tensors."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from moe_core import checks
+from moe_torch import internals
 
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
@@ -39,13 +44,17 @@ def check_stack(name: str, weight: Tensor, layout: str) -> None:
         raise ValueError(f"{name} has shape {tuple(weight.shape)}; expected {layout}, none 0")
 
 
-def cast(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    return None if tensor is None else tensor.to(dtype)
+def shaped(fresh: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Reshape a result that nothing else uses, so that a caller may change it in place."""
+    return fresh if fresh.shape == shape else internals.reshape_without_view(fresh, shape)
 
 
-def shaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """``reshape`` that makes no needless view: FSDP loses its hook if one is changed in place."""
-    return tensor if tensor.shape == shape else tensor.reshape(shape)
+def checkpointed(function: Callable[..., Tensor], *args: Any) -> Tensor:
+    """``function(*args)``, which saves only ``args`` and runs again in backward."""
+    if not torch.is_grad_enabled() or internals.in_forward_mode():
+        return function(*args)
+    result: Tensor = checkpoint(function, *args, use_reentrant=False)
+    return result
 
 
 def no_autocast(x: Tensor) -> torch.autocast:

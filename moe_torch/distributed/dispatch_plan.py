@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from moe_core import Routing
+from moe_torch.distributed.exchanges import AllGather, AllToAll, Exchange
 from moe_torch.distributed.layout import Layout, size_of
-from moe_torch.distributed.links import AllGather, AllToAll, Link
 
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
@@ -26,10 +26,10 @@ class Stage(NamedTuple):
     gathers: bool
 
 
-class Leg(NamedTuple):
+class DispatchPlan(NamedTuple):
     """One chunk's way to this rank's experts."""
 
-    links: list[Link]
+    exchanges: list[Exchange]
     indices: Tensor  # Of the rows that arrive, in local expert numbers.
     slots: int | None  # A bound on how many of those are filled.
 
@@ -56,22 +56,24 @@ def plan_stages(layout: Layout, num_experts: int, dispatcher: str) -> list[Stage
     return [stage for stage in stages if stage.mesh.size() > 1 or mesh.size() == 1]
 
 
-def plan_legs(
+def plan_dispatch(
     stages: list[Stage], x: Tensor, routing: Routing, sizes: list[int], max_rows: int | None
-) -> tuple[list[Leg], Needs]:
+) -> tuple[list[DispatchPlan], Needs]:
     """Exchange the routing of ``x``, cut into chunks of these sizes, through all the stages."""
-    legs = [Leg([], indices, max_rows) for indices in routing.indices.split(sizes)]
+    plans = [DispatchPlan([], indices, max_rows) for indices in routing.indices.split(sizes)]
     learning = torch.is_grad_enabled()
     needs = Needs(learning and x.requires_grad, learning and routing.weights.requires_grad)
     form = [_DTYPES.index(x.dtype), x.shape[1], routing.indices.shape[1], int(learning)]
     for stage in stages:
-        legs, needs = _cross(stage, legs, needs, form)
-    return legs, needs
+        plans, needs = _plan_stage(stage, plans, needs, form)
+    return plans, needs
 
 
-def _cross(stage: Stage, legs: list[Leg], needs: Needs, form: list[int]) -> tuple[list[Leg], Needs]:
-    group, count = stage.mesh.get_group(), len(legs)
-    slots = [_slots_by_rank(stage, leg.indices) for leg in legs]
+def _plan_stage(
+    stage: Stage, plans: list[DispatchPlan], needs: Needs, form: list[int]
+) -> tuple[list[DispatchPlan], Needs]:
+    group, count = stage.mesh.get_group(), len(plans)
+    slots = [_slots_by_rank(stage, plan.indices) for plan in plans]
     rows = [(s >= 0 if stage.gathers else s > 0).sum(0) for s in slots]
     facts = torch.tensor([*needs, *form]).to(slots[0].device, non_blocking=True)
     columns = torch.stack([*rows, *(s.sum(0) for s in slots)], 1)
@@ -81,22 +83,27 @@ def _cross(stage: Stage, legs: list[Leg], needs: Needs, form: list[int]) -> tupl
     sent, received = torch.stack([header.T, answer.T]).tolist()
     _check_forms(list(zip(*received[2 * count + 2 :], strict=True)), group)
 
-    links: list[Link] = [
+    exchanges: list[Exchange] = [
         AllGather(group, len(slots[i]), max(received[i]))
         if stage.gathers
         else AllToAll(group, slots[i] > 0, sent[i], received[i])
         for i in range(count)
     ]
     # Plus one, so that zero padding is an empty slot.
-    arrivals = [link.spread(leg.indices.int() + 1) for link, leg in zip(links, legs, strict=True)]
-    crossed = []
-    for i, leg in enumerate(legs):
-        indices = arrivals[i]().long() - 1
+    pending = [
+        exchange.dispatch(plan.indices.int() + 1)
+        for exchange, plan in zip(exchanges, plans, strict=True)
+    ]
+    planned = []
+    for i, plan in enumerate(plans):
+        indices = pending[i]().long() - 1
         if stage.span is not None:
             indices = indices - stage.mesh.get_local_rank() * stage.span
             indices = indices.masked_fill((indices < 0) | (indices >= stage.span), -1)
-        crossed.append(Leg([*leg.links, links[i]], indices, sum(received[count + i])))
-    return crossed, Needs(any(received[2 * count]), any(received[2 * count + 1]))
+        planned.append(
+            DispatchPlan([*plan.exchanges, exchanges[i]], indices, sum(received[count + i]))
+        )
+    return planned, Needs(any(received[2 * count]), any(received[2 * count + 1]))
 
 
 def _slots_by_rank(stage: Stage, indices: Tensor) -> Tensor:

@@ -1,0 +1,295 @@
+"""Every use of a private part of torch, each with the reason that no public one serves.
+
+``tests/test_internals.py`` tests them, and finds any that is added elsewhere.
+"""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
+from types import FrameType
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node
+from torch.utils import checkpoint
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["TorchDispatchMode"]  # Documented, but only under a private module's name.
+
+Cast = Callable[[Tensor], Tensor]
+
+# The autograd engine. It shows its state to DDP, FSDP and checkpoints, but under no public name.
+
+
+def in_backward() -> bool:
+    """Whether a backward pass is running on this thread."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass, run ``callback`` when it ends. A failed pass only frees it."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def wanted_gradients(ctx: Node) -> list[bool]:
+    """For each tensor input of a running Function, whether this pass uses its gradient.
+
+    ``needs_input_grad`` says only which inputs require one, whatever ``backward(inputs=)`` asks.
+    """
+
+    def wanted(node: Node | None) -> bool:
+        if node is None or not in_backward():
+            return node is not None
+        try:
+            return torch._C._will_engine_execute_node(node)
+        except RuntimeError:  # Its answer for a leaf whose gradient autograd.grad returns.
+            return True
+
+    return [wanted(node) for node, _ in ctx.next_functions]
+
+
+def in_forward_mode() -> bool:
+    """Whether a tensor can carry a tangent. A custom operator would drop it without a word."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def in_function_forward() -> bool:
+    """Whether gradients are only paused, as by a reentrant checkpoint, and not off for good."""
+    # A Function's forward also switches forward-mode derivatives off, which no_grad does not.
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def in_dispatch_mode() -> bool:
+    """Whether something, such as ``FlopCounterMode``, is watching the operators that run."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def is_profiling() -> bool:
+    """A range costs microseconds even with no profiler to see it."""
+    return torch._C._autograd._profiler_enabled()
+
+
+# Activation checkpoints. torch does not tell a function which checkpoint runs it, or whether that
+# is for the first time, so both are read from the call stack and from the saved-tensor hooks.
+
+
+class Run(NamedTuple):
+    """One execution of a Function's backward, or one recomputation of a checkpoint."""
+
+    owner: Any  # The autograd node, or the non-reentrant checkpoint. It lives as long as its graph.
+    frame: FrameType
+
+    @property
+    def notes(self) -> dict[Any, Any]:
+        """Storage that ends with this run."""
+        return _notes(self.frame.f_locals)
+
+
+_FUNCTION_APPLY = inspect.unwrap(vars(torch.autograd.Function)["apply"]).__code__
+_NODE_APPLY = tuple(f.__code__ for n, f in vars(BackwardCFunction).items() if n.startswith("apply"))
+_MODULE_CALL = nn.Module._call_impl.__code__
+
+
+def notes_of(owner: Any) -> dict[Any, Any]:
+    """Storage that lives as long as a Function's node, or a checkpoint, does."""
+    return _notes(vars(owner))
+
+
+def running_nodes() -> list[Run]:
+    """The Functions whose backward is running on this thread, innermost first.
+
+    There are several inside a reentrant checkpoint, which starts a pass of its own.
+    """
+    return [Run(f.f_locals["self"], f) for f in _frames() if _is_node_frame(f)]
+
+
+def recomputation() -> Run | None:
+    """The innermost run that may be repeating a forward."""
+    for frame in _frames() if in_backward() or _saved_tensor_hooks() else ():
+        if _is_node_frame(frame):
+            return Run(frame.f_locals["self"], frame)
+        if frame.f_code.co_name == "unpack_hook" and frame.f_globals is vars(checkpoint):
+            return Run(frame.f_locals["frame"], frame)
+    return None
+
+
+def open_checkpoints() -> list[Any]:
+    """The owners that are running this code for the first time, and may run it again.
+
+    Any Function counts, as other libraries have reentrant checkpoints of their own.
+    """
+    found: list[Any] = [
+        cell.cell_contents
+        for pack, _ in _saved_tensor_hooks()
+        if getattr(pack, "__globals__", None) is vars(checkpoint)
+        for cell in pack.__closure__ or ()
+        if isinstance(cell.cell_contents, checkpoint._CheckpointFrame)
+    ]
+    for frame in _frames() if in_function_forward() else ():
+        if frame.f_back is not None and frame.f_back.f_code is _FUNCTION_APPLY:
+            first = frame.f_locals.get(next(iter(frame.f_code.co_varnames), ""))
+            ctx = first[0] if isinstance(first, tuple) and first else first  # A decorator's *args.
+            found += [ctx] * isinstance(ctx, BackwardCFunction)
+    return found
+
+
+def in_unknown_checkpoint() -> bool:
+    """Whether saved-tensor hooks of another library, which may recompute, are all that is seen."""
+    return bool(_saved_tensor_hooks()) and not open_checkpoints()
+
+
+def notes_of_forward(modules: set[nn.Module]) -> dict[Any, Any]:
+    """Storage that ends with the outermost running call of one of ``modules``.
+
+    Hooks could tell the same, but would be copied and pickled along with the model.
+    """
+    calls = [f for f in _frames() if f.f_code is _MODULE_CALL and f.f_locals["self"] in modules]
+    return _notes(calls[-1].f_locals) if calls else {}
+
+
+def _frames() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _is_node_frame(frame: FrameType) -> bool:
+    return frame.f_code.co_name.startswith("apply") and frame.f_code in _NODE_APPLY
+
+
+def _notes(namespace: MutableMapping[str, Any]) -> dict[Any, Any]:
+    notes: dict[Any, Any] = namespace.setdefault("_moe_torch_notes", {})
+    return notes
+
+
+def _saved_tensor_hooks() -> list[tuple[Any, Any]]:
+    """Innermost first. Only the top of their stack can be read."""
+    engine: Any = torch._C._autograd
+    hooks = []
+    while (top := engine._top_saved_tensors_default_hooks(True)) is not None:
+        hooks.append(top)
+        engine._pop_saved_tensors_default_hooks()
+    for pair in reversed(hooks):
+        engine._push_saved_tensors_default_hooks(*pair)
+    return hooks
+
+
+# Operators.
+
+
+def reshape_without_view(fresh: Tensor, shape: Sequence[int]) -> Tensor:
+    """Reshape a tensor that nothing else uses, as ``matmul`` does its result, with no copy.
+
+    FSDP loses its hook on an output that is a view, once that is changed in place.
+    """
+    result: Tensor = torch.ops.aten._unsafe_view.default(fresh.contiguous(), list(shape))
+    return result
+
+
+def onednn_linear(rows: Tensor, weight: Tensor) -> Tensor:
+    """The operator that ``torch.compile`` uses; eager fp32 has no public way to oneDNN."""
+    result: Tensor = torch.ops.mkldnn._linear_pointwise.default(rows, weight, None, "none", [], "")
+    return result
+
+
+def norms(tensors: list[Tensor], order: float, dtype: torch.dtype) -> Sequence[Tensor]:
+    """Each tensor's norm, in one launch. ``get_total_norm`` cannot widen half precision."""
+    return torch._foreach_norm(tensors, order, dtype=dtype)
+
+
+def multiply_(tensors: list[Tensor], factor: Tensor) -> None:
+    """Scale all in one launch. ``clip_grads_with_norm_`` takes parameters, not their shards."""
+    torch._foreach_mul_(tensors, factor)
+
+
+# Modules.
+
+# What torch.compile and checkpoint_wrapper add in the middle of a name.
+_COMPILED, _CHECKPOINTED = "_orig_mod", "_checkpoint_wrapped_module"
+
+
+def plain_name(name: str) -> str:
+    """A module's or a parameter's name as it was before any wrapper."""
+    return ".".join(part for part in name.split(".") if part not in (_COMPILED, _CHECKPOINTED))
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module that ``torch.compile`` was given, or any other module itself."""
+    inner = child(module, _COMPILED)
+    return module if inner is None else inner
+
+
+def child(module: nn.Module, name: str) -> nn.Module | None:
+    """A module's own child. ``getattr`` would also find one that a wrapper passes through."""
+    return module._modules.get(name)
+
+
+def children(module: nn.Module) -> dict[str, nn.Module]:
+    """Unlike ``named_children``, with a shared child under each of its names."""
+    return {name: value for name, value in module._modules.items() if value is not None}
+
+
+def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
+    """Every hook that runs around a module's call or its backward. Nothing public lists them."""
+    forward = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    return [*forward, *module._backward_pre_hooks.values(), *module._backward_hooks.values()]
+
+
+class CastAwareModule(nn.Module):
+    """Sees ``to``, ``half``, ``to_empty`` and their kin, for which modules have no hook."""
+
+    def _intercept_cast(self, cast: Cast) -> Cast:
+        """Return what to apply to this module's tensors in place of ``cast``."""
+        return cast
+
+    def _apply(self, fn: Cast, recurse: bool = True) -> Self:
+        return super()._apply(self._intercept_cast(fn), recurse)  # type: ignore[no-any-return,no-untyped-call]
+
+
+# DDP, FSDP and device meshes.
+
+
+def active_ddp() -> nn.Module | None:
+    """The ``DistributedDataParallel`` whose forward is running; a module cannot see its wrapper."""
+    return nn.parallel.DistributedDataParallel._get_active_ddp_module()  # type: ignore[no-any-return]
+
+
+def hide_from_ddp(model: nn.Module, names: Iterable[str]) -> None:
+    """Have DDP neither broadcast nor reduce these parameters, for which it has no argument."""
+    hidden = {*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *names}
+    vars(model)["_ddp_params_and_buffers_to_ignore"] = sorted(hidden)
+
+
+def ddp_outputs(output: Any) -> list[Tensor]:
+    """The tensors that DDP itself finds in a model's output."""
+    return list(nn.parallel.distributed._find_tensors(output))
+
+
+def is_fsdp_managed(module: nn.Module) -> bool:
+    """Also true inside a unit, where ``isinstance(module, FSDPModule)`` is not."""
+    return bool(getattr(module, "_is_fsdp_managed_module", False))
+
+
+def fsdp_holds_gradients(unit: Any) -> bool:
+    """Whether an ``FSDPModule`` is accumulating gradients, which no parameter's ``grad`` shows."""
+    state = unit._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return any(
+        getattr(getattr(parameter, "_unsharded_param", None), "grad", None) is not None
+        or parameter.unsharded_accumulated_grad is not None
+        for group in groups
+        if group is not None
+        for parameter in group.fsdp_params
+    )
+
+
+def flatten_mesh(mesh: Any, name: str) -> Any:
+    """A ``DeviceMesh``'s dimensions as one that stays related to its root, as FSDP requires."""
+    return mesh._flatten(name)
+
+
+def join_meshes(meshes: list[Any]) -> Any:
+    """Submeshes of one root as the dimensions of a new one. Indexing cannot mix in a flat one."""
+    return type(meshes[0])._concatenate(meshes)

@@ -1,0 +1,164 @@
+"""Joining a forward to its router's ``Ledger``, in eager mode and in a compiled graph.
+
+A compiled graph runs no Python but that of custom operators. So each step here has one, which
+calls the same method of the ledger, and has a result that the graph cannot do without.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_core import checks
+from moe_torch.layers.ledger import Ledger, Tally
+from moe_torch.layers.repeats import as_in_first_run
+
+# A CUDA graph would replay what the Python did when it was captured.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
+
+
+class Losses(NamedTuple):
+    """A forward's auxiliary losses, with their coefficients applied."""
+
+    local: Tensor | None = None
+    probs: Tensor | None = None  # The global balance loss's P, whose f is known only in backward,
+    router_weight: Tensor | None = None  # and a copy of the weight that gave it.
+    global_coef: float = 0.0
+
+
+def bias_of_first_run(bias: Tensor, ledger: Ledger, logits: Tensor) -> Tensor:
+    """A copy of the selection bias: in a recomputation, as it was before any ``update_bias``."""
+    if torch.compiler.is_compiling():
+        copy: Tensor = _bias_op(bias, ledger.key, logits.detach())
+        return copy
+    return _bias(bias, ledger.number)
+
+
+def account(
+    weights: Tensor, ledger: Ledger, slots: Tensor, values: Tensor, losses: Losses
+) -> Tensor:
+    """Return ``weights``, with a backward that counts ``slots`` and trains ``losses``."""
+    if not weights.requires_grad:
+        return account_in_forward(weights, ledger, slots, values)
+    compiling = torch.compiler.is_compiling()
+    function: Any = _CompiledAccount if compiling else _Account
+    result: Tensor = function.apply(
+        weights, *losses, slots, values, ledger.key if compiling else ledger
+    )
+    return result
+
+
+def account_in_forward(
+    weights: Tensor, ledger: Ledger, slots: Tensor | None = None, values: Tensor | None = None
+) -> Tensor:
+    """Return ``weights``, through which no backward will come, and count now what is given."""
+    if checks.in_transform(weights):
+        return weights
+    if torch.compiler.is_compiling():
+        copy: Tensor = _count_op(weights, ledger.key, slots, values)
+        return copy
+    ledger.count_in_forward(None if slots is None or values is None else Tally(slots, values))
+    return weights
+
+
+def count_with(y: Tensor, weights: Tensor) -> None:
+    """Count also in a pass that reaches ``y`` but not the router, as for the experts alone."""
+    if torch.compiler.is_compiling() or y.grad_fn is None:  # A graph runs its whole backward.
+        return
+    node: Any = weights.grad_fn
+    if isinstance(tally := getattr(node, "tally", None), Tally):
+        ledger = node.ledger
+        y.grad_fn.register_prehook(lambda _: ledger.count_in_backward(tally))
+
+
+def _bias(bias: Tensor, ledger: int) -> Tensor:
+    now = bias.clone()  # In both runs, as selective checkpointing matches their operations.
+    first: Tensor = as_in_first_run((ledger, "bias"), lambda: now)
+    return first
+
+
+def _differentiate(
+    ledger: Ledger, tally: Tally, has_loss: bool, probs: Tensor | None, weight: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The losses' scale, and the global one's gradient without its coefficient."""
+    ledger.count_in_backward(tally)
+    scale = ledger.loss_scale(tally.losses) if has_loss else tally.losses.new_zeros(())
+    if probs is None or weight is None:
+        return scale, scale.new_empty(0)
+    return scale, scale * ledger.global_slope(tally, probs, weight)
+
+
+def _gradients(ctx: Any, grad: Tensor, scale: Tensor, slope: Tensor) -> tuple[Tensor | None, ...]:
+    d_probs = slope * ctx.coef if ctx.coef else None
+    return grad, scale if ctx.has_local else None, d_probs, None, None, None, None, None
+
+
+class _Account(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor, local: Tensor | None, *rest: Any) -> Tensor:
+        probs, ctx.weight, ctx.coef, slots, values, ctx.ledger = rest
+        # Not saved tensors: the output's hook reads the tally, and none needs a recomputation.
+        ctx.probs = None if probs is None else probs.detach()
+        ctx.tally, ctx.has_local = Tally(slots, values), local is not None
+        return weights.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        has_loss = ctx.has_local or ctx.probs is not None
+        found = _differentiate(ctx.ledger, ctx.tally, has_loss, ctx.probs, ctx.weight)
+        return _gradients(ctx, grad, *found)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+        return tangents[0].clone()
+
+
+class _CompiledAccount(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor, local: Tensor | None, *rest: Any) -> Tensor:
+        probs, weight, ctx.coef, slots, values, key = rest
+        ctx.has_local = local is not None
+        ctx.save_for_backward(key, slots, values, probs, weight)
+        return weights.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        has_loss = ctx.has_local or ctx.coef != 0
+        return _gradients(ctx, *_backward_op(grad, has_loss, *ctx.saved_tensors))
+
+
+@torch.library.custom_op("moe_torch::bias_of_first_run", mutates_args=(), tags=_TAGS)
+def _bias_op(bias: Tensor, key: Tensor, logits: Tensor) -> Tensor:
+    # It takes the logits so that the compiler cannot merge two calls of a layer.
+    return _bias(bias, int(key)).clone()
+
+
+@torch.library.custom_op("moe_torch::count", mutates_args=(), tags=_TAGS)
+def _count_op(weights: Tensor, key: Tensor, slots: Tensor | None, values: Tensor | None) -> Tensor:
+    if (ledger := Ledger.find(key)) is not None:
+        account_in_forward(weights, ledger, slots, values)
+    return weights.clone()
+
+
+@torch.library.custom_op("moe_torch::account_backward", mutates_args=(), tags=_TAGS)
+def _backward_op(
+    grad: Tensor,
+    has_loss: bool,
+    key: Tensor,
+    slots: Tensor,
+    values: Tensor,
+    probs: Tensor | None,
+    weight: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    if (ledger := Ledger.find(key)) is None:
+        return grad.clone(), *_no_losses(values, probs)
+    return grad.clone(), *_differentiate(ledger, Tally(slots, values), has_loss, probs, weight)
+
+
+def _no_losses(values: Tensor, probs: Tensor | None) -> tuple[Tensor, Tensor]:
+    return values.new_zeros(()), values.new_zeros(0 if probs is None else probs.shape)
+
+
+_bias_op.register_fake(lambda bias, *_: torch.empty_like(bias))
+_count_op.register_fake(lambda weights, *_: torch.empty_like(weights))
+_backward_op.register_fake(lambda grad, *rest: (torch.empty_like(grad), *_no_losses(*rest[3:5])))

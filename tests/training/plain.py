@@ -1,0 +1,78 @@
+"""A sparse layer that keeps everything explicitly, in ordinary autograd. Shares no library code."""
+
+from dataclasses import dataclass
+
+import torch
+
+from tests import reference
+
+E, K, H, WIDTH = 4, 2, 4, 3
+BALANCE, Z, RATE = 0.5, 0.1, 0.25
+
+
+@dataclass
+class Call:
+    """One pass of tokens through the layer."""
+
+    indices: torch.Tensor
+    counts: torch.Tensor
+    probs: torch.Tensor
+    z: torch.Tensor
+    reaches_router: bool
+    counted: bool = False
+    step: int | None = None  # The last optimizer step whose load took it in.
+
+
+class Plain:
+    def __init__(self, state, is_global):
+        self.bias = state["gate.e_score_correction_bias"].clone()
+        self.parameters = {n: t.clone().requires_grad_() for n, t in state.items() if t.dim() > 1}
+        self.is_global, self.step = is_global, 0
+        self.counts, self.bias_counts, self.step_counts = torch.zeros(3, E, dtype=torch.int64)
+
+    def forward(self, x, mask, indices=None):
+        weights = self.parameters
+        x = x.where(mask[..., None] | x.isfinite(), 0)
+        logits = x @ weights["gate.weight"].T
+        scores = logits.sigmoid()
+        if indices is None:
+            indices = (scores + self.bias).argsort(dim=-1, descending=True, stable=True)[..., :K]
+        indices = indices.masked_fill(~mask[..., None], -1)
+        chosen = scores.gather(-1, indices.clamp(min=0)) * (indices >= 0)
+        total = chosen.sum(-1, keepdim=True)
+        routing = chosen / total.where(total > 0, 1), indices
+        stacks = weights["experts.gate_up_proj"], weights["experts.down_proj"]
+        y = reference.expert_mlp(x, routing, *stacks)
+        call = Call(
+            indices,
+            indices[indices >= 0].bincount(minlength=E),
+            (scores / scores.sum(-1, keepdim=True))[mask].mean(0),
+            logits[mask].logsumexp(-1).square().mean(),
+            logits.requires_grad,
+        )
+        return y, call
+
+    def count(self, call):
+        if not call.counted:
+            call.counted = True
+            self.counts += call.counts
+            self.bias_counts += call.counts
+
+    def aux_loss(self, call):
+        """Asked when a backward pass reaches the call's router."""
+        load = call.counts
+        if self.is_global:
+            if call.step != self.step:
+                call.step = self.step
+                self.step_counts += call.counts
+            load = self.step_counts
+        shares = load.double() / load.sum().clamp(min=1)
+        return BALANCE * E * (shares * call.probs).sum() + Z * call.z
+
+    def end_step(self):
+        self.step += 1
+        self.step_counts.zero_()
+
+    def update_bias(self):
+        self.bias += RATE * (self.bias_counts.sum() - E * self.bias_counts).sign()
+        self.bias_counts.zero_()
