@@ -139,6 +139,18 @@ def test_slots_are_summed_in_fp32(target, fused):
     assert y.flatten().tolist() == x.grad.flatten().tolist() == [2, 2, 2]
 
 
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_bias_is_added_before_rounding(target, fused):
+    def tensor(values):
+        return torch.tensor(values, dtype=torch.bfloat16, device=target.device)
+
+    # 256 + 1 is no bf16 number.
+    x, w_in, b_in = tensor([[256, 1]]).requires_grad_(), tensor([[[1, 1]]]), tensor([[-256]])
+    routing = Routing(tensor([[1]]), tensor([[0]]).long())
+    options = {"activation": "relu", "gated": False, "fused": fused, "backend": target.backend}
+    assert expert_mlp(x, routing, w_in, w_in.mT, b_in=b_in, **options).tolist() == [[1, 1]]
+
+
 def test_a_run_repeats_bit_for_bit(target):
     first, second = (compare(target, *problem(40, k=4), torch.bfloat16) for _ in range(2))
     assert all(torch.equal(first[name], second[name]) for name in first)

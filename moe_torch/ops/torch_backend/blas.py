@@ -42,6 +42,15 @@ def linear(rows: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
     return functional.linear(rows, weight) if out is None else torch.mm(rows, weight.T, out=out)
 
 
+def biased_linear(rows: Tensor, weight: Tensor, bias: Tensor, out: Tensor) -> None:
+    """Write ``rows @ weight.T + bias`` to ``out``, with half precision rounded once."""
+    if rows.element_size() > 2:
+        torch.add(linear(rows, weight, out), bias, out=out)
+    else:
+        longer = _extended(rows) if rows.is_cpu else rows
+        out.copy_(functional.linear(longer, weight, bias)[: rows.shape[0]])
+
+
 def add_linear(rows: Tensor, weight: Tensor, out: Tensor) -> None:
     """``out += rows @ weight.T``, for so few inputs that the pass over ``out`` takes the time."""
     if _is_half_on_cpu(rows):

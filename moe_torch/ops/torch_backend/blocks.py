@@ -40,12 +40,13 @@ class Block:
             result = self._batched_product(rows, weight, bias)
             return torch.index_select(result, 0, self._places.to(rows.device), out=out)
         for expert, source, target in zip(self.experts, *self._split(rows, out), strict=True):
-            result = blas.linear(source, weight[expert], target)
             if bias is not None:
-                torch.add(result, bias[expert], out=target)
-            elif scratch and len(self.experts) == 1:
+                blas.biased_linear(source, weight[expert], bias[expert], target)
+                continue
+            result = blas.linear(source, weight[expert], target)
+            if scratch and len(self.experts) == 1:
                 return result
-            elif result is not target:
+            if result is not target:
                 target.copy_(result)
         return out
 
