@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 from moe_torch.layers.block import MoEBlock
 from moe_torch.layers.experts import MLPExperts
 from moe_torch.layers.grouped_linear import GroupedLinear
-from moe_torch.layers.lora import add_lora, merge_lora
+from moe_torch.layers.lora import merge_lora
 from moe_torch.layers.router import Router
 from moe_torch.layers.shared import SharedExpert
 from moe_torch.layers.sparse_mlp import SparseMLP
+from moe_torch.lora import add_lora
 from moe_torch.ops.activations import ClampedSwiGLU
 from moe_torch.ops.grouped import grouped_linear
 from moe_torch.ops.mlp import expert_mlp

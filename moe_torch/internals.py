@@ -86,7 +86,6 @@ class Run(NamedTuple):
         return _notes(self.frame.f_locals)
 
 
-_FUNCTION_APPLY = inspect.unwrap(vars(torch.autograd.Function)["apply"]).__code__
 _NODE_APPLY = tuple(f.__code__ for n, f in vars(BackwardCFunction).items() if n.startswith("apply"))
 _MODULE_CALL = nn.Module._call_impl.__code__
 
@@ -127,25 +126,40 @@ def open_checkpoints() -> list[Any]:
         if isinstance(cell.cell_contents, checkpoint._CheckpointFrame)
     ]
     for frame in _frames() if in_function_forward() else ():
-        if frame.f_back is not None and frame.f_back.f_code is _FUNCTION_APPLY:
-            first = frame.f_locals.get(next(iter(frame.f_code.co_varnames), ""))
-            ctx = first[0] if isinstance(first, tuple) and first else first  # A decorator's *args.
-            found += [ctx] * isinstance(ctx, BackwardCFunction)
+        # Not a module's: reading a frame's locals keeps their present values alive.
+        if frame.f_code.co_name == "forward" and frame.f_code.co_varnames[:1] not in (
+            (),
+            ("self",),
+        ):
+            ctx = frame.f_locals.get(frame.f_code.co_varnames[0])
+            if isinstance(ctx, BackwardCFunction) and ctx not in found:
+                found.append(ctx)
     return found
 
 
 def in_unknown_checkpoint() -> bool:
-    """Whether saved-tensor hooks of another library, which may recompute, are all that is seen."""
-    return bool(_saved_tensor_hooks()) and not open_checkpoints()
+    """Whether something may run this code again, and ``open_checkpoints`` cannot say what."""
+    return (bool(_saved_tensor_hooks()) or in_function_forward()) and not open_checkpoints()
 
 
-def notes_of_forward(modules: set[nn.Module]) -> dict[Any, Any]:
-    """Storage that ends with the outermost running call of one of ``modules``.
+class Call(NamedTuple):
+    """A running call of a module. ``notes`` is storage that ends with it."""
+
+    module: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    notes: dict[Any, Any]
+
+
+def running_calls(modules: set[nn.Module]) -> list[Call]:
+    """The calls of these modules that are running on this thread, innermost first.
 
     Hooks could tell the same, but would be copied and pickled along with the model.
     """
-    calls = [f for f in _frames() if f.f_code is _MODULE_CALL and f.f_locals["self"] in modules]
-    return _notes(calls[-1].f_locals) if calls else {}
+    scopes = (frame.f_locals for frame in _frames() if frame.f_code is _MODULE_CALL)
+    return [
+        Call(s["self"], s["args"], s["kwargs"], _notes(s)) for s in scopes if s["self"] in modules
+    ]
 
 
 def _frames() -> Iterator[FrameType]:

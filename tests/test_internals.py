@@ -145,12 +145,13 @@ def test_notes_last_for_a_run_or_for_its_node():
     assert seen == [1, 2, 1, 1, 2, 2]
 
 
-def test_notes_last_for_the_outermost_forward():
+def test_a_running_call_shows_its_arguments_and_keeps_its_notes():
     seen, inner = [], nn.Identity()
     model = nn.Sequential(inner, inner)
-    inner.register_forward_hook(lambda *_: seen.append(internals.notes_of_forward({model, inner})))
-    model(model(leaf()))
-    assert [notes is seen[0] for notes in seen] == [True, True, False, False]
+    inner.register_forward_hook(lambda *_: seen.append(internals.running_calls({model})))
+    model(input=model(x := leaf()))
+    assert [call[:3] for (call,) in seen[1:3]] == [(model, (x,), {}), (model, (), {"input": x})]
+    assert [call.notes is seen[0][0].notes for (call,) in seen] == [True, True, False, False]
 
 
 def test_reshaping_makes_neither_a_view_nor_a_copy():

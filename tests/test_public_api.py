@@ -23,7 +23,7 @@ COMMANDS = ["train", "bench", "check", "inspect"]
 
 def signature(function):
     full = inspect.signature(function)
-    bare = [p.replace(annotation=p.empty) for p in full.parameters.values()]
+    bare = [p.replace(annotation=p.empty) for n, p in full.parameters.items() if n[0] != "_"]
     return re.sub(r"<function (\w+) at \w+>", r"\1", str(inspect.Signature(bare)))
 
 

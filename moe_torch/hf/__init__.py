@@ -3,10 +3,12 @@
 from moe_torch.hf.adapters import load_lora, save_lora
 from moe_torch.hf.backend import register
 from moe_torch.hf.convert import from_native_module, replace_moe_layer
+from moe_torch.hf.lora import accelerate_lora
 from moe_torch.hf.trainer import attach
 from moe_torch.hf.upcycling import upcycle
 
 __all__ = [
+    "accelerate_lora",
     "attach",
     "from_native_module",
     "load_lora",

@@ -1,9 +1,11 @@
 """Expert adapters in PEFT's format: what ``target_parameters`` saves and loads."""
 
+import inspect
 import json
 import math
 import os
 import re
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from moe_torch import internals
+from moe_torch.hf.peft_switches import PeftSwitch, follow_peft, warn_of_peft_on_experts
 from moe_torch.hf.saving import check_stock_routing, read_tensors, write_tensors
 from moe_torch.layers.experts import SIDES, MLPExperts
 from moe_torch.layers.lora import (
@@ -53,9 +56,16 @@ def save_lora(
         raise ValueError(f"model ({type(model).__name__}) has no expert adapters; see add_lora")
     if not allow_stock_mismatch:
         check_stock_routing(model, with_buffers=False)
+    _write(
+        model, path, not dist.is_available() or not dist.is_initialized() or dist.get_rank() == 0
+    )
+
+
+def _write(model: nn.Module, path: str | os.PathLike[str], writes: bool = True) -> None:
+    """A rank that does not write still helps to gather sharded adapters."""
     config, tensors = _peft_part(model)
     sizes: dict[str, Size] = {}
-    for name, (experts, adapter) in adapted.items():
+    for name, (experts, adapter) in find_adapters(model).items():
         name = _stock_name(name)
         present = [side for side in SIDES if side in adapter.sizes]
         for side, key in zip(present, _keys(name, len(present)), strict=True):
@@ -64,7 +74,7 @@ def save_lora(
             tensors[f"{key}.lora_A.weight"] = a.flatten(0, 1)
             tensors[f"{key}.lora_B.weight"] = b.permute(1, 2, 0).flatten(1)
     _describe(config, sizes)
-    if dist.is_available() and dist.is_initialized() and dist.get_rank() != 0:
+    if not writes:
         return
     text = json.dumps(config, indent=2, default=sorted) + "\n"
     write_tensors(Path(path, _WEIGHTS), tensors)
@@ -116,7 +126,53 @@ def load_lora(model: Model, path: str | os.PathLike[str]) -> Model:
                     parameter.copy_(values)
     if fresh:
         train_only_adapters(inner)
+        join_peft(inner, "load_lora")
     return model
+
+
+def join_peft(model: nn.Module, call: str) -> None:
+    """After adapters were added: if PEFT has some too, let its switches and saving cover ours."""
+    model = _unwrapped(model)
+    warn_of_peft_on_experts(model, call)
+    follow_peft(model)
+    if is_peft_model(model):
+        vars(model)["save_pretrained"] = _SaveWithExperts(model)
+
+
+class _SaveWithExperts:
+    """Takes the place of ``save_pretrained`` on one ``PeftModel``."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model: Any = model
+
+    def __call__(self, save_directory: str, *args: Any, **kwargs: Any) -> None:
+        model, save = self.model, type(self.model).save_pretrained
+        given = inspect.signature(save).bind(model, save_directory, *args, **kwargs).arguments
+        adapted = find_adapters(model)
+        for name, (experts, _) in adapted.items():
+            check_whole(name, experts, "call moe_torch.hf.save_lora(model, path) on every rank")
+        save(model, save_directory, *args, **kwargs)
+        owners = _owners(model) or model.active_adapters
+        selected = given.get("selected_adapters") or owners
+        if not (adapted and given.get("is_main_process", True) and set(owners) & set(selected)):
+            return
+        if fits_one_adapter(model):
+            folder = Path(save_directory, "" if owners[0] == "default" else owners[0])
+            (folder / "adapter_model.bin").unlink(missing_ok=True)  # It lacks the experts.
+            _write(model, folder)
+            return
+        _write(model.get_base_model(), folder := Path(save_directory, "experts"))
+        warnings.warn(
+            f"the experts' adapters cannot share a file with this PEFT adapter, so they are in "
+            f"{folder}, as save_lora writes them; load them with moe_torch.hf.load_lora",
+            stacklevel=2,
+        )
+
+
+def _owners(model: nn.Module) -> list[str]:
+    """The names of the PEFT adapters that the experts' belong to."""
+    switches = (getattr(module, "switch", None) for module in model.modules())
+    return next((switch.names for switch in switches if isinstance(switch, PeftSwitch)), [])
 
 
 def is_peft_model(model: nn.Module) -> bool:
@@ -135,6 +191,8 @@ def fits_one_adapter(model: Any) -> bool:
     configs = [model.peft_config[name].to_dict() for name in model.active_adapters]
     if len(configs) != 1 or configs[0]["peft_type"] != "LORA":
         return False
+    if _owners(model) not in ([], model.active_adapters):
+        return False
     return not any(configs[0].get(key) for key in ("use_dora", "lora_bias", "target_parameters"))
 
 
@@ -152,7 +210,7 @@ def _unwrapped(model: nn.Module) -> nn.Module:
 def _stock_name(name: str) -> str:
     if not name:
         raise ValueError("PEFT's format cannot hold bare experts; pass the layer around them")
-    return internals.plain_name(name).removeprefix(_PREFIX)
+    return internals.plain_name(name).replace(".base_layer", "").removeprefix(_PREFIX)
 
 
 def _keys(name: str, count: int) -> list[str]:
@@ -191,9 +249,9 @@ def _peft_part(model: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
 def _active_lora(model: Any) -> tuple[str, dict[str, Any]]:
     if not fits_one_adapter(model):
         raise ValueError(
-            "expert adapters share a folder only with a single LoRA adapter of PEFT, without "
-            "use_dora, lora_bias or target_parameters; let PEFT save and load its own, and pass "
-            "model.get_base_model() and another path for the experts'"
+            "expert adapters share a folder only with the LoRA adapter of PEFT that they belong "
+            "to, active alone and without use_dora, lora_bias or target_parameters; let PEFT save "
+            "and load its own, and pass model.get_base_model() and another path for the experts'"
         )
     name = model.active_adapters[0]
     return name, model.peft_config[name].to_dict()

@@ -1,5 +1,6 @@
 """``experts_implementation="moe_torch"``."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from moe_core import Routing
 from moe_torch.hf.native import gating_of, names_of, projections_of
+from moe_torch.layers.experts import Factors, adapted
 from moe_torch.ops.activations import WholeActivation
 from moe_torch.ops.mlp import check_projections, run_experts
 from moe_torch.ops.spec import Spec
@@ -34,10 +36,14 @@ def register() -> None:
 
 
 def experts_forward(
-    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    module: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    _lora: Sequence[Factors] = (),
 ) -> Tensor:
     """Stand in for the ``forward`` of a native experts module."""
-    up, down = projections_of(module)
+    up, down = adapted(projections_of(module), _lora)
     x = hidden_states.to(up.data.dtype)
     check_projections(x, up, down, module.has_gate, names_of(module))
     # transformers marks an empty slot by an index past the last expert.

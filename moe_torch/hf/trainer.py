@@ -11,10 +11,12 @@ from torch import Tensor, nn
 
 from moe_core import scale_gradient
 from moe_torch.hf.adapters import fits_one_adapter, has_peft_adapter, is_peft_model, save_lora
+from moe_torch.hf.lora import accelerate_experts
+from moe_torch.hf.native import uses_interface
 from moe_torch.hf.saving import check_stock_routing, read_tensors, write_tensors
 from moe_torch.layers.experts import MLPExperts
 from moe_torch.layers.lora import FROZEN, LowRankAdapter
-from moe_torch.layers.policy import BIAS_NAME, find_gates
+from moe_torch.layers.policy import BIAS_NAME, RoutingPolicy, find_gates, policy_of
 from moe_torch.training.aux_loss import with_aux_loss
 from moe_torch.training.bias import update_bias
 from moe_torch.training.stats import routing_stats
@@ -27,8 +29,9 @@ _STATE = "moe_torch.safetensors"
 def attach(trainer: Trainer, *, per_layer: bool = False) -> Trainer:
     """Give a ``transformers.Trainer`` what our layers need, in place, and return it.
 
+    - PEFT's LoRA on the experts is sped up, as by ``accelerate_lora``.
     - The routers' losses are trained, averaged over accumulation steps, in place of the model's
-      own. They are not part of the reported loss.
+      own and TRL's. They are not part of the reported loss.
     - Balancing biases are updated after each optimizer step.
     - Each log of the training loss gets ``moe/<statistic>``, the mean over layers, and
       ``moe/worst_max_over_mean``.
@@ -36,7 +39,8 @@ def attach(trainer: Trainer, *, per_layer: bool = False) -> Trainer:
       expert adapters they leave out the frozen weights, and are in PEFT's format.
 
     Args:
-        trainer: With a converted model, or one built of our layers; on one process or under DDP.
+        trainer: TRL's too; on one process or under DDP. Losses, biases and statistics need a
+            converted model, or one built of our layers.
         per_layer: Also log ``moe/<layer>/<statistic>``.
     """
     import transformers
@@ -44,6 +48,7 @@ def attach(trainer: Trainer, *, per_layer: bool = False) -> Trainer:
     if not isinstance(trainer, transformers.Trainer):
         raise TypeError(f"trainer must be a transformers.Trainer, got {type(trainer).__name__}")
     _check(trainer)
+    _prepare(trainer)
     if isinstance(existing := getattr(trainer, "_moe_torch", None), _Attachment):
         existing.per_layer = per_layer
         return trainer
@@ -52,7 +57,9 @@ def attach(trainer: Trainer, *, per_layer: bool = False) -> Trainer:
     class RoutingCallback(transformers.TrainerCallback):
         def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
             _check(attachment.trainer)
-            routing_stats(attachment.trainer.model, reset=True)
+            _prepare(attachment.trainer)  # model_init makes a new model for each run.
+            if _has_routers(attachment.trainer.model):
+                routing_stats(attachment.trainer.model, reset=True)
 
         def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
             if _biases(attachment.trainer.model):
@@ -77,18 +84,20 @@ class _Attachment:
     def compute_loss(
         self, inner: Callable[..., Any], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        if _has_own_loss(self.trainer.model):
+        if _has_own_loss(self.trainer.model) and _is_balanced(self.trainer.model):
             inputs = {**inputs, "output_router_logits": False}
         return inner(model, inputs, *args, **kwargs)
 
     def backward(self, inner: Callable[..., None], loss: Tensor, **kwargs: Any) -> None:
+        if not _has_routers(self.trainer.model):
+            return inner(loss, **kwargs)
         # Here the loss is already a microbatch's share, however the trainer came by that.
         steps = getattr(self.trainer, "current_gradient_accumulation_steps", 1)
         whole = with_aux_loss(scale_gradient(loss, steps), self.trainer.model)
         inner(scale_gradient(whole, 1 / steps), **kwargs)
 
     def log(self, inner: Callable[..., None], logs: Any, *args: Any, **kwargs: Any) -> None:
-        if "loss" in logs:
+        if "loss" in logs and _has_routers(self.trainer.model):
             stats = routing_stats(self.trainer.model, reset=True, all_ranks=True).flat()
             by_name: dict[str, list[float]] = {}
             for key, value in stats.items():
@@ -168,6 +177,28 @@ def _saving_by(model: nn.Module, save: Callable[..., None]) -> Iterator[None]:
             attributes["save_pretrained"] = before
 
 
+def _prepare(trainer: Any) -> None:
+    model = trainer.model
+    if vars(trainer).get("_moe_torch_accelerated") is not model:  # Or it would warn again.
+        vars(trainer)["_moe_torch_accelerated"] = model
+        accelerate_experts(model)
+    if _is_balanced(model) and getattr(trainer, "aux_loss_enabled", False):
+        trainer.aux_loss_enabled, trainer.router_aux_loss_coef = False, 0.0  # TRL's balance loss.
+
+
+def _has_routers(model: nn.Module) -> bool:
+    return any(policy_of(module) is not None for module in model.modules())
+
+
+def _gates(model: nn.Module) -> dict[str, tuple[nn.Module, RoutingPolicy]]:
+    return find_gates(model) if _has_routers(model) else {}
+
+
+def _is_balanced(model: nn.Module) -> bool:
+    rules = [policy.rules for _, policy in _gates(model).values()]
+    return any(r.balance_coef or r.bias_rate is not None or r.policy != "top_k" for r in rules)
+
+
 def _has_own_loss(model: nn.Module) -> bool:
     return bool(getattr(getattr(model, "config", None), "output_router_logits", False))
 
@@ -181,7 +212,7 @@ def _saves_adapters(model: nn.Module) -> bool:
 def _biases(model: nn.Module) -> dict[str, Tensor]:
     return {
         f"{name}.{BIAS_NAME}": getattr(gate, BIAS_NAME)
-        for name, (gate, policy) in find_gates(model).items()
+        for name, (gate, policy) in _gates(model).items()
         if policy.rules.bias_rate is not None
     }
 
@@ -195,15 +226,15 @@ def _own_state(model: nn.Module) -> dict[str, Tensor]:
 
 def _check(trainer: Any) -> None:
     model = trainer.model
-    rules = [policy.rules for _, policy in find_gates(model).values()]
+    if not any(map(uses_interface, model.modules())):
+        find_gates(model)  # It says how to get a router.
     sharded = any(isinstance(m, MLPExperts) and m._sharding for m in model.modules())
     if sharded or trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or trainer.args.n_gpu > 1:
         raise ValueError(
             "attach works on one device or under DDP (start with torchrun), not with parallelize, "
             "FSDP, DeepSpeed or DataParallel; for sharded training see moe_torch.distributed"
         )
-    balanced = (r.balance_coef or r.bias_rate is not None or r.policy != "top_k" for r in rules)
-    if _has_own_loss(model) and not any(balanced):
+    if _has_own_loss(model) and _has_routers(model) and not _is_balanced(model):
         raise ValueError(
             "config.output_router_logits asks for a balance loss, which attach replaces with the "
             "layers' own, and they have none; pass balance_coef or bias_rate to "

@@ -1,7 +1,7 @@
 """``MLPExperts``: the stacked weights of all experts, run through ``run_experts``."""
 
-from collections.abc import Mapping
-from typing import Protocol
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -20,13 +20,29 @@ from moe_torch.ops.spec import Spec
 SIDES = ("in", "out")
 
 
+class Factors(NamedTuple):
+    """The update ``scale * b[e] @ a[e]`` to one side's projection."""
+
+    side: str
+    a: Tensor  # [E, rank, in]
+    b: Tensor  # [E, out, rank]
+    scale: float
+
+
 class Adapter(Protocol):
-    """A module that returns ``(A, B, scale)`` for each side that it adapts.
+    """A module that supplies factors, which it holds as ``<side>_a`` and ``<side>_b``."""
 
-    It holds them as ``<side>_a`` and ``<side>_b``.
-    """
+    def __call__(self) -> Sequence[Factors]: ...
 
-    def __call__(self) -> Mapping[str, tuple[Tensor, Tensor, float]]: ...
+
+def adapted(
+    projections: Sequence[Projection], factors: Iterable[Factors]
+) -> tuple[Projection, Projection]:
+    """The two projections with these updates added."""
+    sides = dict(zip(SIDES, projections, strict=True))
+    for side, a, b, scale in factors:
+        sides[side] = sides[side].with_lora(a, b, scale)
+    return sides["in"], sides["out"]
 
 
 class MLPExperts(nn.Module):
@@ -120,9 +136,16 @@ class MLPExperts(nn.Module):
         biases = [(getattr(self, f"{name}_bias"), 0.0) for name in self._names]
         initialize(weights + biases, stacked=True)
 
-    def forward(self, x: Tensor, routing: Routing, *, max_rows: int | None = None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        routing: Routing,
+        *,
+        max_rows: int | None = None,
+        _lora: Sequence[Factors] = (),
+    ) -> Tensor:
         """Run ``x[..., H]`` through the experts that ``routing`` names, in local numbers."""
-        up, down = self._projections()
+        up, down = adapted(self._projections(), _lora)  # PEFT's, from a wrapper around this.
         self._check(x, routing, up, down)
         held = up.data.shape[0]
         spec = Spec(
@@ -194,21 +217,18 @@ class MLPExperts(nn.Module):
 
     def _projections(self) -> tuple[Projection, Projection]:
         """This rank's parameters, adapters included: views, never copies."""
-        adapted = {} if self.adapter is None else self.adapter()
         projections = []
-        for name, side in zip(self._names, SIDES, strict=True):
+        for name in self._names:
             data, bias = self._local(name, getattr(self, name)), getattr(self, f"{name}_bias")
             bias = None if bias is None else self._local(f"{name}_bias", bias)
-            lora: tuple[Tensor, Tensor, float] | tuple[()] = ()
-            if side in adapted:
-                a, b, scale = adapted[side]
-                lora = (
-                    self._local(f"adapter.{side}_a", a),
-                    self._local(f"adapter.{side}_b", b),
-                    scale,
-                )
-            projections.append(Projection(data.mT if self.transposed else data, bias, *lora))
-        return projections[0], projections[1]
+            projections.append(Projection(data.mT if self.transposed else data, bias))
+        factors = [
+            Factors(
+                side, self._local(f"adapter.{side}_a", a), self._local(f"adapter.{side}_b", b), s
+            )
+            for side, a, b, s in (() if self.adapter is None else self.adapter())
+        ]
+        return adapted(projections, factors)
 
     def _local(self, name: str, parameter: Tensor) -> Tensor:
         return parameter if self._sharding is None else self._sharding.local(name, parameter)

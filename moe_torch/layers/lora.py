@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from moe_core import checks
 from moe_torch import internals
-from moe_torch.layers.experts import SIDES, MLPExperts
+from moe_torch.layers.experts import SIDES, Factors, MLPExperts
 from moe_torch.layers.initialization import checked_factory, initialize
 from moe_torch.ops.tensors import no_autocast
 
@@ -40,6 +40,7 @@ class LowRankAdapter(nn.Module):
     ) -> None:
         super().__init__()
         self.sizes = dict(sizes)
+        self.switch: Callable[[], bool] | None = None  # Says whether it is on. None: always.
         self._warned = False
         weight = experts.get_parameter("down_proj")
         factory = checked_factory(weight.device, dtype or checks.wide_dtype(weight.dtype))
@@ -60,13 +61,17 @@ class LowRankAdapter(nn.Module):
     def pair(self, side: str) -> tuple[Tensor, Tensor]:
         return getattr(self, f"{side}_a"), getattr(self, f"{side}_b")
 
-    def forward(self) -> dict[str, tuple[Tensor, Tensor, float]]:
-        """The factors and their scale. It is a call so that offloading hooks can bring them."""
+    @property
+    def is_on(self) -> bool:
+        return self.switch is None or self.switch()
+
+    def forward(self) -> list[Factors]:
+        """It is a call so that offloading hooks can bring the parameters."""
+        if not self.is_on:
+            return []
         if self.training and torch.is_grad_enabled() and not torch.compiler.is_compiling():
             self._warn_if_frozen()
-        return {
-            side: (*self.pair(side), alpha / rank) for side, (rank, alpha) in self.sizes.items()
-        }
+        return [Factors(side, *self.pair(side), s.alpha / s.rank) for side, s in self.sizes.items()]
 
     def extra_repr(self) -> str:
         return ", ".join(f"{side}: rank={r}, alpha={a}" for side, (r, a) in self.sizes.items())
@@ -77,29 +82,9 @@ class LowRankAdapter(nn.Module):
             warnings.warn(FROZEN, stacklevel=1)
 
 
-def add_lora(model: Model, rank: int, alpha: float, *, dtype: torch.dtype | None = None) -> Model:
-    """Put a low-rank adapter on both projections of every expert, in place.
-
-    The model computes what it did, and everything is frozen but adapters, ours and PEFT's. Experts
-    that have adapters of this size keep them, and they are unfrozen.
-
-    Args:
-        model: Holds ``MLPExperts``, as a ``SparseMLP`` or a converted model does.
-        rank: Of each expert's update ``alpha / rank * B @ A``, which is never formed.
-        alpha: Its scale, as in PEFT.
-        dtype: Of the adapters. Default: the experts', but at least fp32.
-
-    Example:
-        >>> from moe_torch import SparseMLP
-        >>> layer = add_lora(SparseMLP(4, 16, 32), rank=2, alpha=4)
-        >>> sum(p.numel() for p in layer.parameters() if p.requires_grad)
-        1024
-
-    Reference: Hu et al., LoRA, 2021.
-    """
-    checks.check_int("rank", rank)
-    checks.check_number("alpha", alpha, 0, above=True)
-    sizes = dict.fromkeys(SIDES, Size(rank, alpha))
+def add_adapters(model: nn.Module, size: Size, dtype: torch.dtype | None) -> None:
+    """``add_lora``, for a size that has been checked."""
+    sizes, (rank, alpha) = dict.fromkeys(SIDES, size), size
     found = find_experts(model)
     for name, experts in found.items():
         if experts.adapter is None:
@@ -118,7 +103,6 @@ def add_lora(model: Model, rank: int, alpha: float, *, dtype: torch.dtype | None
     for experts, adapter in fresh.items():
         experts.adapter = adapter
     train_only_adapters(model)
-    return model
 
 
 @torch.no_grad()
@@ -154,15 +138,21 @@ def merge_lora(model: Model) -> Model:
                 for w, a, b in zip(weight, lora_a, lora_b, strict=True):
                     a, b = a.to(w.device, wide), b.to(w.device, wide)
                     w.copy_(torch.addmm(w.to(wide), b, a, alpha=scale))
-        del experts.adapter
-        experts.adapter = None
+        remove_adapter(experts)
     return model
+
+
+def remove_adapter(experts: MLPExperts) -> None:
+    del experts.adapter
+    experts.adapter = None
 
 
 def _merge_obstacle(
     experts: MLPExperts, adapter: LowRankAdapter, holders: Counter[int]
 ) -> str | None:
     """Why writing to the weights would not change what the experts, and only they, compute."""
+    if not adapter.is_on:
+        return "its adapter is switched off; enable the PEFT adapter that it belongs to first"
     stored = dict(experts.named_parameters(recurse=False))
     for name in (
         name for name, side in zip(experts._names, SIDES, strict=True) if side in adapter.sizes

@@ -63,6 +63,8 @@ def _unflatten(values: Sequence[Any], layout: str) -> tuple[Any, Any, list[Any],
 def _operands(tensors: Sequence[Tensor], seed: Tensor | None, options: Sequence[Any]) -> Operands:
     layout, up_scale, down_scale, *step, _ = options
     x, weights, up, down = _unflatten(tensors, layout)
+    # PEFT's B has no unit stride in any one expert. A copy made here is not saved for backward.
+    up[3], down[3] = (b if b is None else b.contiguous() for b in (up[3], down[3]))
     projections = Projection(*up, up_scale), Projection(*down, down_scale)  # type: ignore[call-arg]
     return Operands(x, weights, *projections, Nonlinearity(*step), seed)
 
@@ -120,10 +122,15 @@ def _(dy: Tensor, needs: list[bool], tensors: list[Tensor], *_: Any) -> list[Ten
 
 
 def _destinations(tensors: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor | None]:
+    """A stack of transposed matrices keeps its layout, which spares autograd a copy."""
     return [
-        None if not need else t.new_empty(t.shape) if i < 2 else torch.empty_like(t)
-        for i, (t, need) in enumerate(zip(tensors, needs, strict=True))
+        None if not need else torch.empty_like(t) if _is_transposed(t) else t.new_empty(t.shape)
+        for t, need in zip(tensors, needs, strict=True)
     ]
+
+
+def _is_transposed(tensor: Tensor) -> bool:
+    return tensor.dim() == 3 and tensor.mT.is_contiguous()
 
 
 def _gradients(grads: Sequence[Tensor | None], layout: str) -> Gradients:

@@ -22,6 +22,13 @@ class Projection(NamedTuple):
     def tensors(self) -> tuple[Tensor | None, ...]:
         return self.data, self.bias, self.lora_a, self.lora_b
 
+    def with_lora(self, a: Tensor, b: Tensor, scale: float) -> "Projection":
+        """With one more adapter. Several act as one, whose rank is the sum of theirs."""
+        if self.lora_a is not None and self.lora_b is not None:
+            a = torch.cat([self.lora_a, a], 1)
+            b, scale = torch.cat([self.lora_b * self.lora_scale, b * scale], 2), 1.0
+        return Projection(self.data, self.bias, a, b, scale)
+
     def transposed(self) -> "Projection":
         """The map from the output's gradient to the input's."""
         if self.lora_a is None or self.lora_b is None:
@@ -36,7 +43,7 @@ class Projection(NamedTuple):
 
 
 class ProjectionGradients(NamedTuple):
-    """Destinations, laid out as ``torch.empty_like`` of each tensor; None where not needed."""
+    """Destinations, with any strides; None where not needed."""
 
     data: Tensor | None = None
     bias: Tensor | None = None

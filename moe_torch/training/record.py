@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from moe_core import checks
+from moe_torch.layers import sequences
 from moe_torch.layers.recorder import Recording
 
 _FORMAT, _VERSION = "moe-torch routing record", 1
@@ -55,24 +56,40 @@ class RoutingRecord:
                 raise ValueError(
                     f"indices[{name!r}] has shape {shape}; expected [..., sequence, k]"
                 )
-        self._recordings = {name: Recording([tensor.long()]) for name, tensor in indices.items()}
+        self._recordings = {name: Recording(tensor.long()) for name, tensor in indices.items()}
         self._origins: dict[str, Origin] = {}
 
     @property
     def indices(self) -> dict[str, Tensor]:
         """``{layer name: [..., sequence, k]}``, with successive forwards joined on the sequence."""
-        for recording in self._recordings.values():
-            if len(recording.pieces) > 1:
-                recording.pieces = [torch.cat(recording.pieces, -2)]
-        return {name: found.pieces[0] for name, found in self._recordings.items() if found.pieces}
+        return {name: joined[0] for name, joined in self._joined().items()}
+
+    def with_tokens(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Self:
+        """This record with its sequences named, so that replay can find them in any batch.
+
+        ``record_routing`` does that by itself on a transformers model.
+
+        Args:
+            input_ids: ``[batch, sequence]``, the recorded tokens.
+            attention_mask: The same shape, with 0 for padding.
+        """
+        checks.check_integer("input_ids", input_ids)
+        for name, indices in self.indices.items():
+            if indices.dim() != 3:
+                raise ValueError(f"indices[{name!r}] needs the shape [batch, sequence, k] for this")
+            checks.check_shape("input_ids", input_ids, indices.shape[:2], "as the record's tokens")
+        if attention_mask is not None:
+            checks.check_shape("attention_mask", attention_mask, input_ids.shape, "as input_ids")
+        tokens = sequences.describe(input_ids, attention_mask)
+        return self._like({name: (indices, tokens) for name, indices in self.indices.items()})
 
     def __getitem__(self, tokens: Any) -> Self:
         key = (*(tokens if isinstance(tokens, tuple) else (tokens,)), slice(None))
-        part = type(self)({name: tensor[key] for name, tensor in self.indices.items()})
-        part._origins = self._origins
-        for name, recording in part._recordings.items():
-            recording.calls = list(self._recordings[name].calls)
-        return part
+        parts = {
+            name: (indices[key], None if known is None else known[key])
+            for name, (indices, known) in self._joined().items()
+        }
+        return self._like(parts)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the record to a file, which is replaced only once the new one is whole."""
@@ -81,7 +98,8 @@ class RoutingRecord:
             "version": _VERSION,
             "indices": {name: t.to("cpu", torch.int32) for name, t in self.indices.items()},
             "origins": {name: list(origin) for name, origin in self._origins.items()},
-            # Optional: only for a layer that ran more than once in a forward.
+            # Optional, for the layers that have them.
+            "tokens": {name: t.cpu() for name, t in self._tokens().items() if t is not None},
             "calls": {name: r.calls for name, r in self._recordings.items() if r.calls},
         }
         partial = Path(f"{os.fspath(path)}.partial")
@@ -114,6 +132,29 @@ class RoutingRecord:
             )
         record = cls(stored["indices"])
         record._origins = {name: Origin(*origin) for name, origin in stored["origins"].items()}
-        for name, calls in stored.get("calls", {}).items():
-            record._recordings[name].calls = calls
+        for name, indices in record.indices.items():
+            record._recordings[name] = Recording(indices, stored.get("tokens", {}).get(name))
+            record._recordings[name].calls = stored.get("calls", {}).get(name, [])
+        return record
+
+    def _joined(self) -> dict[str, tuple[Tensor, Tensor | None]]:
+        found = {name: recording.joined() for name, recording in self._recordings.items()}
+        return {name: joined for name, joined in found.items() if joined is not None}
+
+    def _tokens(self) -> dict[str, Tensor | None]:
+        """Layers with equal tokens share a tensor, so that it is matched, and stored, once."""
+        found: dict[str, Tensor | None] = {}
+        last = None
+        for name, (_, tokens) in self._joined().items():
+            if tokens is None or last is None or not torch.equal(tokens.to(last.device), last):
+                last = tokens
+            found[name] = last
+        return found
+
+    def _like(self, parts: Mapping[str, tuple[Tensor, Tensor | None]]) -> Self:
+        record = type(self)({name: indices for name, (indices, _) in parts.items()})
+        record._origins = self._origins
+        for name, (indices, tokens) in parts.items():
+            record._recordings[name] = Recording(indices, tokens if indices.dim() == 3 else None)
+            record._recordings[name].calls = list(self._recordings[name].calls)
         return record

@@ -33,24 +33,27 @@ def record_routing(model: nn.Module) -> Iterator[RoutingRecord]:
     record, modules = RoutingRecord({}), set(model.modules())
     for name, policy in policies.items():
         record._origins[name] = Origin(policy.rules.num_experts, policy.ledger.numbering)
-        record._recordings[name] = Recording([], modules)
-        policy.recorder.recordings.append(record._recordings[name])
+        record._recordings[name] = recording = Recording()
+        policy.recorder.recordings[recording] = modules
     try:
         yield record
     finally:
         for name, policy in policies.items():
-            policy.recorder.recordings.remove(record._recordings[name])
-            record._recordings[name].close()
+            del policy.recorder.recordings[record._recordings[name]]
 
 
 @contextmanager
 def replay_routing(model: nn.Module, record: RoutingRecord) -> Iterator[None]:
     """Make the forwards inside the ``with`` block use the recorded experts.
 
-    Weights and gradients still come from the router's logits, and capacity still applies. With
-    gradients on, a forward takes the whole record; without, forwards may take it piece by piece,
-    as cached decoding does. A checkpoint recomputes with its forward's experts, wherever the block
-    and ``backward`` are, and whatever has become of the record.
+    Weights and gradients still come from the router's logits, and capacity still applies. In a
+    transformers model each sequence finds its record by its ``input_ids``, so rows can be shuffled,
+    left out, cut short, padded anew or packed. Otherwise a forward with gradients takes the whole
+    record, and those without may take it piece by piece, as cached decoding does. One token past
+    the record, the last of ``generate``, routes by itself.
+
+    A checkpoint recomputes with its forward's experts, wherever the block and ``backward`` are,
+    and whatever has become of the record.
 
     Example:
         >>> import torch
@@ -67,7 +70,7 @@ def replay_routing(model: nn.Module, record: RoutingRecord) -> Iterator[None]:
     # A checkpoint may enter this block again while its backward runs inside another.
     if any(before) and not internals.in_backward():
         raise ValueError("model is already replaying a record; leave that with block first")
-    for recorder, replay in zip(recorders, _fit(record, policies), strict=True):
+    for recorder, replay in zip(recorders, _fit(record, policies, model), strict=True):
         recorder.replaying, recorder.has_replayed = replay, True
     try:
         yield
@@ -76,7 +79,9 @@ def replay_routing(model: nn.Module, record: RoutingRecord) -> Iterator[None]:
             recorder.replaying = earlier
 
 
-def _fit(record: RoutingRecord, policies: dict[str, RoutingPolicy]) -> list[Replay]:
+def _fit(
+    record: RoutingRecord, policies: dict[str, RoutingPolicy], model: nn.Module
+) -> list[Replay]:
     """Each layer's replay, once the record is known to suit all."""
     if not isinstance(record, RoutingRecord):
         raise TypeError(f"record must be a RoutingRecord, got {type(record).__name__}")
@@ -86,7 +91,7 @@ def _fit(record: RoutingRecord, policies: dict[str, RoutingPolicy]) -> list[Repl
             f"record holds the layers {list(recorded)}, but model has {list(policies)}; "
             "record a forward of this model"
         )
-    replays = []
+    replays, modules, tokens = [], set(model.modules()), record._tokens()
     for (name, indices), (layer, policy) in zip(recorded.items(), policies.items(), strict=True):
         rules = policy.rules
         here = Origin(rules.num_experts, policy.ledger.numbering)
@@ -104,7 +109,9 @@ def _fit(record: RoutingRecord, policies: dict[str, RoutingPolicy]) -> list[Repl
                 "a model that had today's weights, pass RoutingRecord(record.indices)"
             )
         checks.checked_indices(indices, rules.num_experts, f"record.indices[{name!r}]")
-        replays.append(Replay(layer, indices, record._recordings[name].calls))
+        replays.append(
+            Replay(layer, indices, tokens[name], record._recordings[name].calls, modules)
+        )
     return replays
 
 

@@ -9,9 +9,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import moe_torch
-from moe_torch import MLPExperts, Router, SparseMLP
+from moe_torch import MLPExperts, Router, SparseMLP, add_lora
 from moe_torch import distributed as md
-from moe_torch.layers.lora import add_lora
 from tests.distributed.models import (
     EXACT,
     Model,

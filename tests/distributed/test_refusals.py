@@ -11,9 +11,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from moe_torch import SparseMLP
+from moe_torch import SparseMLP, add_lora
 from moe_torch import distributed as md
-from moe_torch.layers.lora import add_lora
 from tests.distributed.models import Model, Setup, assert_same, backward, tokens, weights
 from tests.distributed.ranks import Pool, everyones, mesh_of, on_ranks
 

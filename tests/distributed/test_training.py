@@ -13,9 +13,9 @@ from torch.testing import assert_close
 
 import moe_core
 import moe_torch
+from moe_torch import add_lora
 from moe_torch import distributed as md
 from moe_torch.distributed.traffic import Traffic
-from moe_torch.layers.lora import add_lora
 from tests import reference
 from tests.distributed.models import (
     EXACT,

@@ -1,5 +1,6 @@
 """Expert adapters to and from PEFT itself."""
 
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -197,3 +198,57 @@ def test_what_peft_would_run_differently_is_refused(tmp_path):
     with pytest.raises(ValueError, match="no expert adapters"):
         save_lora(replace_moe_layer(tiny()), tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def beside_peft(**options):
+    return trained(add_lora(on_attention(replace_moe_layer(tiny()), **options), 2, 3))
+
+
+def test_add_lora_follows_pefts_switches():
+    model, base = beside_peft(), logits(tiny())
+    model.add_adapter("ref", model.peft_config["default"])
+    expected = logits(model.eval())
+    with model.disable_adapter():
+        assert_close(logits(model), base)
+    model.set_adapter("ref")
+    assert_close(logits(model), base)
+    with pytest.raises(ValueError, match="switched off"):
+        merge_lora(model)
+    model.set_adapter("default")
+    assert_close(logits(model), expected)
+    twin = copy.deepcopy(model)
+    with model.disable_adapter():
+        assert_close(logits(twin), expected)
+    unloaded = model.unload()
+    assert_close(logits(unloaded), base)
+    assert unloaded.state_dict().keys() == tiny().state_dict().keys()
+    assert_close(logits(merge_lora(twin.merge_and_unload())), expected)
+
+
+def test_add_lora_follows_transformers_own_switches():
+    model = replace_moe_layer(tiny())
+    model.add_adapter(peft.LoraConfig(r=2, target_modules=["q_proj"]))
+    trained(add_lora(model, 2, 3)).disable_adapters()
+    assert_close(logits(model), logits(tiny()))
+
+
+def test_add_lora_warns_beside_an_adapter_without_a_switch():
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    with pytest.warns(UserWarning, match=r"disable_adapter\(\) leaves them on"):
+        add_lora(peft.get_peft_model(replace_moe_layer(tiny()), config), 2, 3)
+
+
+def test_pefts_own_export_holds_the_experts_adapters(tmp_path):
+    model = beside_peft()
+    model.add_adapter("ref", model.peft_config["default"])
+    model.eval().save_pretrained(tmp_path)
+    assert_close(logits(peft.PeftModel.from_pretrained(tiny(), tmp_path)), logits(model))
+    assert_close(logits(peft.PeftModel.from_pretrained(tiny(), tmp_path / "ref")), logits(tiny()))
+
+
+def test_beside_dora_the_export_holds_them_in_a_folder_of_their_own(tmp_path):
+    model = beside_peft(use_dora=True)
+    with pytest.warns(UserWarning, match="experts.*load_lora"):
+        model.save_pretrained(tmp_path)
+    loaded = peft.PeftModel.from_pretrained(replace_moe_layer(tiny()), tmp_path)
+    assert_close(logits(load_lora(loaded, tmp_path / "experts")), logits(model))

@@ -1,0 +1,93 @@
+"""``accelerate_lora``: PEFT's own LoRA on the experts, on our low-rank path."""
+
+import sys
+import warnings
+from typing import Any, TypeVar
+
+from torch import nn
+
+from moe_torch.hf.backend import register
+from moe_torch.hf.low_rank import is_plain, low_rank_side, use_our_backend
+from moe_torch.hf.native import uses_interface
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def accelerate_lora(model: Model) -> Model:
+    """Run PEFT's LoRA on the experts as low-rank products, in place, and return the model.
+
+    PEFT forms ``W + BA`` for every expert, and a gradient of that size; this forms neither. PEFT
+    keeps the parameters, the switches, saving and merging. The experts of a model that is not
+    converted move to ``experts_implementation="moe_torch"``. Adapters that cannot be sped up stay
+    on PEFT's code, with one warning.
+
+    Args:
+        model: A ``PeftModel``, or a model that PEFT's adapters were added to.
+
+    Example::
+
+        config = peft.LoraConfig(target_parameters=["experts.gate_up_proj", "experts.down_proj"])
+        model = accelerate_lora(peft.get_peft_model(model, config))
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    if not peft_layers(model):
+        raise ValueError(
+            f"model ({type(model).__name__}) has no layer of PEFT's; call peft.get_peft_model first"
+        )
+    if not accelerate_experts(model):
+        warnings.warn(
+            "model has no LoRA on stacked experts, so there is nothing to speed up; name their "
+            "parameters in LoraConfig(target_parameters=...), as 'experts.down_proj'",
+            stacklevel=2,
+        )
+    return model
+
+
+def accelerate_experts(model: nn.Module) -> bool:
+    """Speed up what can be, warn once of the rest, and return whether there was either."""
+    layers = peft_on_experts(model)
+    if not layers:
+        return False
+    from moe_torch.hf import peft_internals
+
+    peft_internals.check_version()
+    register()
+    slow = []
+    for name, layer in layers.items():
+        experts, parameter = layer.get_base_layer(), peft_internals.adapted_parameter(layer) or ""
+        if is_plain(getattr(experts, parameter)) and uses_interface(experts):
+            use_our_backend(experts)
+        if low_rank_side(experts, parameter) is None or not peft_internals.accelerate(layer):
+            slow.append(f"{name} ({type(experts).__name__}.{parameter})")
+    if slow:
+        warnings.warn(
+            f"{len(slow)} of the experts' adapters stay on PEFT's slower code, such as {slow[0]}: "
+            "only LoRA on unquantized, unsharded experts that use transformers' experts interface, "
+            "or that replace_moe_layer has converted, can be sped up",
+            stacklevel=3,
+        )
+    return True
+
+
+def peft_layers(model: nn.Module) -> dict[str, Any]:
+    """The modules that PEFT has put around others, by name."""
+    if sys.modules.get("peft") is None:  # Then it made none, and need not be installed.
+        return {}
+    from moe_torch.hf import peft_internals
+
+    return peft_internals.tuner_layers(model)
+
+
+def peft_on_experts(model: nn.Module) -> dict[str, Any]:
+    """Those of them that adapt a stack of matrices."""
+    if not (layers := peft_layers(model)):
+        return {}
+    from moe_torch.hf.peft_internals import adapted_parameter
+
+    return {
+        name: layer
+        for name, layer in layers.items()
+        if (parameter := adapted_parameter(layer)) is not None
+        and getattr(layer.get_base_layer(), parameter).dim() == 3
+    }

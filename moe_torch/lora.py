@@ -1,0 +1,44 @@
+"""``add_lora``, which joins the layers' adapters to PEFT's where a model has both."""
+
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from moe_core import checks
+from moe_torch.layers.lora import Size, add_adapters
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def add_lora(model: Model, rank: int, alpha: float, *, dtype: torch.dtype | None = None) -> Model:
+    """Put a low-rank adapter on both projections of every expert, in place.
+
+    The model computes what it did, and everything is frozen but adapters, ours and PEFT's. Experts
+    that have adapters of this size keep them, and they are unfrozen.
+
+    On a ``PeftModel`` they become part of the active adapter: ``disable_adapter``, ``set_adapter``,
+    ``unload`` and ``save_pretrained`` cover them. To adapt the experts with PEFT itself, see
+    ``moe_torch.hf.accelerate_lora``.
+
+    Args:
+        model: Holds ``MLPExperts``, as a ``SparseMLP`` or a converted model does.
+        rank: Of each expert's update ``alpha / rank * B @ A``, which is never formed.
+        alpha: Its scale, as in PEFT.
+        dtype: Of the adapters. Default: the experts', but at least fp32.
+
+    Example:
+        >>> from moe_torch import SparseMLP
+        >>> layer = add_lora(SparseMLP(4, 16, 32), rank=2, alpha=4)
+        >>> sum(p.numel() for p in layer.parameters() if p.requires_grad)
+        1024
+
+    Reference: Hu et al., LoRA, 2021.
+    """
+    checks.check_int("rank", rank)
+    checks.check_number("alpha", alpha, 0, above=True)
+    from moe_torch.hf.adapters import join_peft
+
+    add_adapters(model, Size(rank, alpha), dtype)
+    join_peft(model, "add_lora")
+    return model

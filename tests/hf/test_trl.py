@@ -1,0 +1,170 @@
+"""TRL's trainers after ``attach``, against the same trainers on stock PEFT."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+from moe_torch import add_lora, record_routing
+from moe_torch.hf import attach, replace_moe_layer
+from tests.hf.models import assert_close, batch, save_with_tokenizer, tiny, transformers
+
+trl, peft, datasets = map(pytest.importorskip, ("trl", "peft", "datasets"))
+pytestmark = pytest.mark.filterwarnings("error:row")
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+TEXTS = ["the quick brown fox", "jumps", "over the lazy dog", "and then it sleeps", "a b", "zebra"]
+BOTH = ["experts.gate_up_proj", "experts.down_proj"]
+KINDS = ["SFT", "DPO", "GRPO"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = save_with_tokenizer(tiny("qwen3_moe"), tmp_path_factory.mktemp("model"))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.pad_token, tokenizer.eos_token = "<pad>", "<unk>"
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def stock(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager")
+
+
+def lora(**options):
+    return peft.LoraConfig(
+        **{"r": 2, "target_modules": ["q_proj"], "target_parameters": BOTH} | options
+    )
+
+
+def reward(completions, **_):
+    return [float(sum(map(ord, text)) % 7) for text in completions]
+
+
+def trainer_for(kind, model, folder, output, peft_config=None, **settings):
+    options = {"max_steps": 4, "learning_rate": 0.01, "per_device_train_batch_size": 2}
+    options |= {"gradient_accumulation_steps": 2, "save_steps": 2, "logging_steps": 1}
+    options |= {"use_cpu": True, "bf16": False, "disable_tqdm": True, "router_aux_loss_coef": 0.0}
+    extra = {}
+    if kind == "SFT":
+        rows = {"text": TEXTS * 3}
+        options |= {"packing": True, "max_length": 24}
+    elif kind == "DPO":
+        rows = {"prompt": TEXTS, "chosen": TEXTS[::-1], "rejected": TEXTS[1:] + TEXTS[:1]}
+    else:
+        rows, extra = {"prompt": TEXTS}, {"reward_funcs": reward}
+        options |= {"num_generations": 2, "max_completion_length": 5, "beta": 0.1}
+    transformers.set_seed(0)
+    return getattr(trl, f"{kind}Trainer")(
+        model=model,
+        args=getattr(trl, f"{kind}Config")(str(output), **options | settings),
+        train_dataset=datasets.Dataset.from_dict(rows),
+        processing_class=transformers.AutoTokenizer.from_pretrained(folder),
+        peft_config=peft_config,
+        **extra,
+    )
+
+
+def logged(trainer, key="loss"):
+    return torch.tensor([entry[key] for entry in trainer.state.log_history if key in entry])
+
+
+def logits(model):
+    with torch.no_grad():
+        return model.eval()(**batch()).logits
+
+
+def weights(trainer):
+    return {name: p for name, p in trainer.model.named_parameters() if p.requires_grad}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("form", ["stock", "converted", "PeftModel"])
+def test_losses_equal_stock_pefts_and_the_export_and_a_resumed_run_agree(
+    kind, form, folder, tmp_path
+):
+    def build(name, ours=True):
+        model = replace_moe_layer(stock(folder)) if ours and form != "stock" else stock(folder)
+        if form == "PeftModel":  # TRL then adds an adapter for the reference model.
+            torch.manual_seed(0)
+            trainer = trainer_for(kind, peft.get_peft_model(model, lora()), folder, tmp_path / name)
+        else:
+            trainer = trainer_for(kind, model, folder, tmp_path / name, lora())
+        return attach(trainer) if ours else trainer
+
+    (theirs := build("theirs", ours=False)).train()
+    with torch.profiler.profile() as profile:
+        logits((ours := build("ours")).model)
+    assert not any("baddbmm" in e.name and e.name[-1] != "_" for e in profile.events())
+    ours.train()
+    assert len(logged(ours).unique()) == 4
+    for key in ("loss", "grad_norm", *["kl"] * (kind == "GRPO")):
+        torch.testing.assert_close(logged(ours, key), logged(theirs, key), rtol=1e-3, atol=1e-5)
+
+    ours.save_model(tmp_path / "export")
+    exported = peft.PeftModel.from_pretrained(stock(folder), tmp_path / "export")
+    assert_close(logits(exported), logits(ours.model))
+    assert not torch.allclose(logits(exported), logits(stock(folder)), atol=1e-2)
+
+    (resumed := build("resumed")).train(str(tmp_path / "ours" / "checkpoint-2"))
+    torch.testing.assert_close(weights(resumed), weights(ours), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_our_balance_loss_takes_the_place_of_trls(kind, folder, tmp_path):
+    def run(coef, **options):
+        model = replace_moe_layer(stock(folder), **options)
+        settings = {"router_aux_loss_coef": coef, "max_steps": 1, "save_strategy": "no"}
+        attach(trainer := trainer_for(kind, model, folder, tmp_path, lora(), **settings)).train()
+        return torch.cat([logged(trainer), logged(trainer, "grad_norm")])
+
+    balanced, plain = run(0.0, balance_coef=1.0), run(0.0)
+    assert torch.equal(run(1.0, balance_coef=1.0), balanced)
+    assert balanced[1] != plain[1]
+    assert run(1.0)[0] > plain[0] + 0.5  # With none of ours, TRL's stays.
+
+
+@pytest.mark.parametrize(("kind", "key", "idle"), [("DPO", "loss", 0.6931), ("GRPO", "kl", 0.0)])
+def test_the_reference_model_is_without_add_loras_adapters(kind, key, idle, folder, tmp_path):
+    def build(name):
+        torch.manual_seed(0)
+        idle_adapter = lora(target_parameters=None, lora_alpha=1e-9)  # So that only ours acts.
+        model = add_lora(peft.get_peft_model(replace_moe_layer(stock(folder)), idle_adapter), 2, 8)
+        return attach(trainer_for(kind, model, folder, tmp_path / name))
+
+    (trainer := build("whole")).train()
+    assert logged(trainer, key)[0] == pytest.approx(idle, abs=1e-4)
+    assert abs(logged(trainer, key)[-1] - idle) > 1e-3
+    (resumed := build("resumed")).train(str(tmp_path / "whole" / "checkpoint-2"))
+    torch.testing.assert_close(weights(resumed), weights(trainer), rtol=0, atol=0)
+
+
+def test_a_model_that_is_not_converted_resumes_with_its_experts(folder, tmp_path):
+    whole, resumed = (attach(trainer_for("SFT", stock(folder), folder, tmp_path / n)) for n in "ab")
+    whole.train()
+    resumed.train(str(tmp_path / "a" / "checkpoint-2"))
+    torch.testing.assert_close(weights(resumed), weights(whole), rtol=0, atol=0)
+
+
+def test_the_sft_example_lowers_the_held_out_loss(folder, tmp_path):
+    (text := tmp_path / "text.txt").write_text("the quick brown fox jumps over the lazy dog " * 8)
+    main = runpy.run_path(str(EXAMPLES / "trl_sft.py"))["main"]
+    flags = ["--model", folder, "--context", "32", "--lr", "0.02"]
+    before, after = main([str(text), str(tmp_path / "out"), *flags])
+    assert after < 0.9 * before
+    assert (tmp_path / "out" / "adapter_config.json").exists()
+
+
+def test_the_grpo_example_trains_on_the_rollouts_experts(folder, tmp_path):
+    main = runpy.run_path(str(EXAMPLES / "trl_grpo.py"))["main"]
+    trainer = main([str(tmp_path), "--model", folder, "--steps", "3", "--lr", "0.02"])
+    model, (inputs, *_) = trainer.model.train(), trainer._buffered_inputs
+    chosen = []
+    for _ in range(2):
+        with record_routing(model) as record:
+            trainer.compute_loss(model, inputs)
+        chosen.append(record[:, :-1].indices)
+        for layer in model.get_base_model().model.layers:  # Which changes every free choice.
+            layer.mlp.gate.weight.data.neg_()
+    torch.testing.assert_close(*chosen)
