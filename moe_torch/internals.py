@@ -245,6 +245,11 @@ def children(module: nn.Module) -> dict[str, nn.Module]:
     return {name: value for name, value in module._modules.items() if value is not None}
 
 
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    """Whether a buffer is saved. ``state_dict`` would tell, but runs hooks that can gather."""
+    return buffer not in module._non_persistent_buffers_set
+
+
 def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
     """Every hook that runs around a module's call or its backward. Nothing public lists them."""
     forward = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())

@@ -20,7 +20,7 @@ from moe_torch.distributed.layout import Layout
 from moe_torch.distributed.replicas import group_of, reshard
 from moe_torch.layers.initialization import box_at, local_part
 from moe_torch.layers.ledger import Window
-from moe_torch.layers.policy import BIAS_NAME, RoutingPolicy, policy_of
+from moe_torch.layers.policy import BIAS_NAME, GateOwner, RoutingPolicy
 from moe_torch.layers.sparse_mlp import SparseMLP
 
 
@@ -164,12 +164,10 @@ class LoadBalancer:
         policy = layer._policy
         if policy is None:
             raise ValueError(f"{name} has a custom gate, which cannot be renumbered; use Router")
-        gate = next(module for module in layer.modules() if policy_of(module) is policy)
         tensors = {f"experts.{key}": p for key, p in layer.experts.named_parameters()}
-        for key, tensor in (*gate.named_parameters(), *gate.named_buffers()):
-            if key not in ("weight", "bias", BIAS_NAME):
-                raise ValueError(f"the router of {name} has {key}, which cannot be renumbered")
-            tensors[f"router.{key}"] = tensor
+        owned = isinstance(layer, GateOwner)
+        rows = layer._expert_rows(name) if owned else _router_rows(name, layer.gate)
+        tensors |= {f"router.{key}": tensor for key, tensor in rows.items()}
         for key, tensor in list(tensors.items()):
             if tensor.grad is not None:
                 tensors[f"{key}.grad"] = tensor.grad
@@ -198,6 +196,14 @@ class LoadBalancer:
                         "cannot be moved; use an optimizer with elementwise state, such as AdamW"
                     )
         return found
+
+
+def _router_rows(name: str, gate: nn.Module) -> dict[str, Tensor]:
+    rows: dict[str, Tensor] = {**dict(gate.named_parameters()), **dict(gate.named_buffers())}
+    for key in rows:
+        if key not in ("weight", "bias", BIAS_NAME):
+            raise ValueError(f"the router of {name} has {key}, which cannot be renumbered")
+    return rows
 
 
 def _form(tensor: Tensor) -> tuple[Any, ...]:

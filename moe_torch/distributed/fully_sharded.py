@@ -25,6 +25,7 @@ from moe_torch.distributed.sharding import layout_of, sharded_experts
 from moe_torch.layers.policy import policy_of
 from moe_torch.layers.router import Router
 from moe_torch.layers.sparse_mlp import SparseMLP
+from moe_torch.layers.wrappers import unwrapped
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -147,7 +148,7 @@ def _keep_precision(layer: SparseMLP, policy: MixedPrecisionPolicy, kwargs: dict
     """Make the gate a unit of its own, if it is to have another dtype than its neighbours."""
     dtypes = {p.dtype for p in layer.parameters() if p.requires_grad}
     for gate in layer.children():
-        if policy_of(gate) is None or isinstance(gate, FSDPModule):
+        if policy_of(unwrapped(gate)) is None or isinstance(gate, FSDPModule):
             continue
         # A converted model's own router follows the policy, as it cannot mix dtypes.
         ours = isinstance(gate, Router)

@@ -19,7 +19,8 @@ def register() -> None:
     """Make ``experts_implementation="moe_torch"`` available to transformers' models.
 
     Pass that to ``from_pretrained``, or to ``model.set_experts_implementation``. The model keeps
-    its modules, and its weights are used where they lie.
+    its modules, and its weights are used where they lie. Llama 4 never consults this setting;
+    ``replace_moe_layer`` gives it our experts.
 
     Example:
         >>> from transformers import AutoConfig, AutoModel

@@ -7,64 +7,86 @@ from torch import Tensor, nn
 
 from moe_core import Routing, checks
 from moe_torch import internals
+from moe_torch.hf import private_api
+from moe_torch.hf.copies import share_members
 from moe_torch.hf.families import Family, stock_name
 from moe_torch.hf.native import activation_of
 from moe_torch.hf.padding import MaskCarrier
 from moe_torch.layers.dispatch import LocalDispatcher
 from moe_torch.layers.experts import MLPExperts
 from moe_torch.layers.initialization import initialize, weight_std
-from moe_torch.layers.policy import BIAS_NAME, RoutingPolicy, keeping_fp32
+from moe_torch.layers.policy import BIAS_NAME, GateOwner, RoutingPolicy, keeping_fp32, policy_of
 from moe_torch.layers.profiling import stage
 from moe_torch.layers.shared import lean_mlp
 from moe_torch.layers.sparse_mlp import SparseMLP
+from moe_torch.layers.wrappers import unwrapped, variants
+
+_PLAIN_MLP = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 
 
-class ConvertedBlock(SparseMLP, internals.CastAwareModule):
-    """Keeps the native children, under their names and in their order, except for the experts."""
+class ConvertedBlock(SparseMLP, GateOwner, internals.CastAwareModule):
+    """Keeps the native children, under their names and in their order, except for the experts.
 
-    experts: MLPExperts
+    This class computes the usual block: the routed output plus any shared expert's.
+    """
 
-    def __init__(self, block: nn.Module, family: Family, experts: MLPExperts) -> None:
+    _policy_in_use: RoutingPolicy
+
+    def __init__(self, block: nn.Module, family: Family, experts: nn.Module) -> None:
         nn.Module.__init__(self)
-        for name, child in block.named_children():
-            self.add_module(name, experts if name == "experts" else child)
+        share_members(block, self)
+        self.experts = experts
         self.training = block.training
+        private_api.copy_initialized(block, self)
         self.jitter_noise: float = getattr(block, "jitter_noise", 0.0)
         self.return_gate_logits = family.returns_weights
         self._reports_weights = family.returns_weights
         self._dispatcher = LocalDispatcher()
-        self._family, self._hidden_size = family, experts.hidden_size
+        self._family, self._hidden_size = family, self._stacked.hidden_size
         self._carrier = MaskCarrier()
+        shared = internals.child(block, family.shared or "")
+        self._plain_mlp = None if shared is None else _plain_class(variants(shared)[0])
 
     def reset_parameters(self) -> None:
         """Draw new weights, and clear the biases and counters."""
-        self.experts.reset_parameters()
-        own = {id(parameter) for parameter in self.experts.parameters()}
-        others = [parameter for parameter in self.parameters() if id(parameter) not in own]
-        stds = [(p, weight_std(p.shape[1], None) if p.dim() == 2 else 0.0) for p in others]
-        initialize([*stds, (getattr(self._router, BIAS_NAME, None), 0.0)], stacked=False)
+        stacked = list(self._stacked.parameters(recurse=False))
+        others = {n: p for n, p in self.named_parameters() if all(p is not s for s in stacked)}
+        for name, parameter in others.items():
+            if parameter.dim() != 2 and not name.endswith("bias"):
+                raise ValueError(
+                    f"only the family knows how to reset {name}; call the model's init_weights()"
+                )
+        self._stacked.reset_parameters()
+        stds = [(p, weight_std(p.shape[1], None) if p.dim() == 2 else 0.0) for p in others.values()]
+        initialize([*stds, (self._selection_bias(), 0.0)], stacked=False)
         self._policy.ledger.reset_parameters()
+
+    def train(self, mode: bool = True) -> Any:
+        self._link_policy()
+        return super().train(mode)
 
     def forward(self, hidden_states: Tensor, mask: Tensor | None = None) -> Any:
         """As the native block; ``mask[...]`` defaults to the model's ``attention_mask``."""
-        x, delivered = hidden_states, self._carrier.take()
-        checks.check_floating("hidden_states", x)
-        if x.shape[-1] != (hidden := self._hidden_size):
-            checks.check_shape("hidden_states", x, (*x.shape[:-1], hidden), "with hidden_size last")
-        if mask is None and delivered is not None:
-            mask = delivered.to(x.device)
+        x, mask = hidden_states, self._mask_for(hidden_states, mask)
+        self._check_width(x)
         if self.training and self.jitter_noise > 0:  # Mixtral's also reaches the experts.
             x = x * torch.empty_like(x).uniform_(1 - self.jitter_noise, 1 + self.jitter_noise)
         return super().forward(x, mask)
 
     @property
     def _router(self) -> Any:
+        """The module to call, which can be PEFT's wrapper."""
         return getattr(self, self._family.gate)
 
     @property
+    def _stacked(self) -> MLPExperts:
+        """The experts, under any wrappers."""
+        experts: MLPExperts = unwrapped(self.experts)  # type: ignore[assignment]
+        return experts
+
+    @property
     def _policy(self) -> RoutingPolicy:
-        policy: RoutingPolicy = self._router.policy
-        return policy
+        return self._policy_in_use
 
     @property
     def _has_shared(self) -> bool:
@@ -73,41 +95,120 @@ class ConvertedBlock(SparseMLP, internals.CastAwareModule):
     @property
     def _has_foreign_bias(self) -> bool:
         """Whether there is a selection bias that the native router knows nothing of."""
-        return not self._family.has_bias and self._policy.rules.bias_rate is not None
+        return self._policy.has_added_bias
+
+    def _adopt(self, policy: RoutingPolicy) -> None:
+        vars(self)["_policy_in_use"] = policy  # Not a child: that it is of the router.
+        self._link_policy()
+
+    def _link_policy(self) -> None:
+        for router in variants(self._router):
+            if policy_of(router) is not self._policy:
+                router.add_module("policy", self._policy.train(self.training))
+
+    def _bias_places(self) -> list[tuple[nn.Module, str]]:
+        """The module and the attribute of the selection bias, for each copy of the router."""
+        *path, name = (self._family.bias or f"{self._family.gate}.{BIAS_NAME}").split(".")
+        if not path:
+            return [(self, name)]
+        routers = dict.fromkeys([unwrapped(self._router), *variants(self._router)])
+        return [(getattr(r, path[1]) if path[1:] else r, name) for r in routers]
+
+    def _selection_bias(self) -> Tensor | None:
+        *path, name = (self._family.bias or f"{self._family.gate}.{BIAS_NAME}").split(".")
+        holder: nn.Module = self
+        for part in path:
+            holder = unwrapped(getattr(holder, part))
+        return getattr(holder, name, None)
+
+    def _expert_rows(self, name: str) -> dict[str, Tensor]:
+        router, output_format = self._router, self._family.format
+        if self._policy.rules.num_experts != self._stacked.num_experts:
+            raise ValueError(
+                f"the router of {name} also chooses outputs that are not experts, so they cannot "
+                "be renumbered"
+            )
+        bias, rows = self._selection_bias(), {}
+        for key, tensor in (*router.named_parameters(), *router.named_buffers()):
+            if tensor is bias or key in output_format.per_feature:
+                continue
+            *path, last = key.split(".")
+            known = (
+                last in ("weight", "bias") and len(path) < 2
+            ) or key in output_format.per_expert
+            if not known or len(tensor) != self._stacked.num_experts or len(variants(router)) > 1:
+                raise ValueError(f"the router of {name} has {key}, which cannot be renumbered")
+            rows[key] = tensor
+        if bias is not None:
+            if bias.dim() > 1 and type(bias) not in (Tensor, nn.Parameter):
+                raise ValueError(
+                    f"the selection bias of {name} is sharded, and cannot be renumbered; convert "
+                    "with bias_rate=0.0, which makes it a buffer"
+                )
+            rows[BIAS_NAME] = bias if bias.dim() == 1 else bias.detach().view(-1)
+        return rows
+
+    def _mask_for(self, x: Tensor, mask: Tensor | None) -> Tensor | None:
+        delivered = self._carrier.take()
+        checks.check_floating("hidden_states", x)
+        return delivered.to(x.device) if mask is None and delivered is not None else mask
+
+    def _check_width(self, x: Tensor) -> None:
+        if x.shape[-1] != (hidden := self._hidden_size):
+            checks.check_shape("hidden_states", x, (*x.shape[:-1], hidden), "with hidden_size last")
 
     def _checked_input(self, x: Tensor, mask: Tensor | None) -> Tensor:
         return x  # Padding is computed as the native block computes it.
 
     @stage("route")
     def _route(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Routing]:
-        router, policy, tokens = self._router, self._policy, x.shape[:-1]
-        logits, weights, indices = router(x.reshape(-1, x.shape[-1]))
-        if not logits.is_floating_point():  # Granite's order in early versions.
-            logits, indices = indices, logits
-        report = weights if self._reports_weights else logits
-        shape = (*tokens, indices.shape[-1])
-        native = Routing(weights.view(shape), indices.view(shape))
-        logits = logits.view(*tokens, logits.shape[-1])
+        output = self._router(x.reshape(-1, x.shape[-1]))
+        logits, native = self._family.format.read(self._router, output)
+        report = native.weights if self._reports_weights else logits
+        return report, self._apply_policy(logits, native, x.shape[:-1], mask)
 
+    def _apply_policy(
+        self, logits: Tensor, native: Routing, tokens: torch.Size, mask: Tensor | None
+    ) -> Routing:
+        """The routing that follows from the native router's, in the shape of the ``tokens``."""
+        router, policy, bias = self._router, self._policy, self._selection_bias()
+        shape = (*tokens, native.indices.shape[-1])
+        native = Routing(native.weights.reshape(shape), native.indices.reshape(shape))
+        logits = logits.reshape(*tokens, logits.shape[-1])
+        bias = bias if bias is None or bias.dim() == 1 else bias.view(-1)
+
+        routing: Routing
         if policy.max_rows(1) is not None:  # A capacity needs slots best first, and no padding.
-            return report, policy(logits, router, mask)
+            routing = policy(logits, router, mask, bias=bias)
+            return routing
         proposal = None if self._has_foreign_bias else native
         if not (torch.is_grad_enabled() or policy.training or policy.recorder.is_active):
             mask = None  # Decoding has no use for it.
         # Padding counts nowhere, yet is computed as before: its last logits can enter the loss.
-        return report, policy(logits, router, mask, proposal, route_padding=True)
+        routing = policy(logits, router, mask, proposal, bias=bias, route_padding=True)
+        return routing
 
     def _shared(self, x: Tensor) -> Tensor:
         family = self._family
         mlp: Any = getattr(self, family.shared or "")
         gate = internals.child(self, family.shared_gate or "")
         plain = not (internals.hooks_of(mlp) or "forward" in vars(mlp))
-        if torch.is_grad_enabled() and plain and stock_name(mlp) == f"{family.prefix}MLP":
+        if torch.is_grad_enabled() and plain and type(mlp) is self._plain_mlp:
             activation = activation_of(mlp.act_fn)
             return lean_mlp(x, mlp.gate_proj, mlp.up_proj, mlp.down_proj, activation, gate)
         y: Tensor = mlp(x) if gate is None else gate(x).sigmoid() * mlp(x)
         return y
 
     def _intercept_cast(self, cast: internals.Cast) -> internals.Cast:
+        self._link_policy()
         moving = self._policy.rules.bias_rate is not None
-        return keeping_fp32(cast, getattr(self._router, BIAS_NAME) if moving else None)
+        return keeping_fp32(cast, self._selection_bias() if moving else None)
+
+
+def _plain_class(mlp: nn.Module) -> type[nn.Module] | None:
+    """The class of a stock MLP whose code names nothing but its projections and activation.
+
+    Numbers cannot show this, as a clamp is idle on most inputs.
+    """
+    is_plain = stock_name(mlp) and set(type(mlp).forward.__code__.co_names) == _PLAIN_MLP
+    return type(mlp) if is_plain else None

@@ -1,5 +1,6 @@
 """Swapping transformers' MoE blocks for ours."""
 
+from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack
@@ -9,23 +10,28 @@ from torch import nn
 
 from moe_core import checks
 from moe_torch import internals
-from moe_torch.hf import padding
+from moe_torch.hf import padding, private_api, structure
 from moe_torch.hf.block import ConvertedBlock
-from moe_torch.hf.families import FAMILIES, Family, stock_name
-from moe_torch.hf.native import gating_of, projections_of, uses_interface
+from moe_torch.hf.copies import rewrapped, share_members
+from moe_torch.hf.experts import share_experts
+from moe_torch.hf.families import Family
+from moe_torch.hf.native_block import keep_placement
+from moe_torch.hf.probe import probe
+from moe_torch.hf.replica import kind_of
 from moe_torch.hf.saving import GuardedSave
 from moe_torch.layers.experts import MLPExperts
-from moe_torch.layers.policy import BIAS_NAME, RoutingPolicy, policy_of
+from moe_torch.layers.policy import BIAS_NAME, RoutingPolicy, policy_of, router_weight
 from moe_torch.layers.recompute import Recompute
 from moe_torch.layers.rules import Rules
 from moe_torch.layers.sparse_mlp import SparseMLP
+from moe_torch.layers.wrappers import variants
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_OTHER_WAY = (
-    "Where the family uses transformers' experts interface, call moe_torch.hf.register() and "
-    "model.set_experts_implementation('moe_torch') instead"
-)
+_Kinds = dict[Hashable, tuple[type[ConvertedBlock], Family]]
+
+# They need a formula for the router's choice.
+_CHOICE_OPTIONS = ("policy", "noise", "capacity_factor_train", "capacity_factor_eval", "bias_rate")
 
 
 class Options(TypedDict, total=False):
@@ -52,9 +58,9 @@ class Options(TypedDict, total=False):
 def replace_moe_layer(model: Model, **options: Unpack[Options]) -> Model:
     """Swap each MoE block, in place, for a ``SparseMLP`` that shares its parameters.
 
-    Converts Mixtral, Qwen2-MoE, Qwen3-MoE, OLMoE, DeepSeek-V2 and V3, GLM4-MoE, GPT-OSS and
-    GraniteMoE. With no option the model computes what it did, adds no loss, and saves what stock
-    transformers loads. A second call changes only the options that it names.
+    Blocks are found by their structure, and each kind is checked against the native one first.
+    With no option the model computes what it did, adds no loss, and saves what stock transformers
+    loads. A second call changes only the options that it names.
 
     Args:
         model: A model or a lone decoder layer, on any device, ``"meta"`` included.
@@ -65,7 +71,8 @@ def replace_moe_layer(model: Model, **options: Unpack[Options]) -> Model:
             ``fused`` and ``backend`` as in ``MLPExperts``.
 
     Raises:
-        ValueError: There is no MoE block, or one cannot be converted exactly. Nothing has changed.
+        ValueError: There is no MoE block, one cannot be converted exactly, or its family cannot
+            honour an option. Nothing has changed.
 
     Example:
         >>> from transformers import AutoConfig, AutoModel
@@ -75,19 +82,27 @@ def replace_moe_layer(model: Model, **options: Unpack[Options]) -> Model:
         True
     """
     _check_module("model", model)
-    if _is_block(model):
+    if structure.is_block(model):
         raise ValueError(
             f"model is itself a MoE block ({type(model).__name__}), which cannot be swapped in "
             "place; use block = from_native_module(block)"
         )
-    blocks = {name: module for name, module in model.named_modules() if _is_block(module)}
+    blocks = {
+        name: module
+        for name, module in model.named_modules()
+        if structure.is_block(module) and not structure.is_in_vision_tower(module)
+    }
     if not blocks:
         raise ValueError(
             f"model ({type(model).__name__}) has no MoE block of transformers; "
             "moe_torch.hf.upcycle makes a dense model sparse"
         )
-    plans = {block: _plan(name, block, options) for name, block in blocks.items()}
+    kinds: _Kinds = {}
+    plans = {block: _plan(name, block, options, kinds) for name, block in blocks.items()}
     converted = {block: _carry_out(plan) for block, plan in plans.items()}
+    for block, layer in converted.items():
+        if layer is not block:
+            keep_placement(block, layer)
     for parent in list(model.modules()):
         for name, child in internals.children(parent).items():
             if child in converted:
@@ -107,7 +122,7 @@ def from_native_module(
         **options: As in ``replace_moe_layer``.
     """
     _check_module("block", block)
-    layer = _carry_out(_plan("block", block, options))
+    layer = _carry_out(_plan("block", block, options, {}))
     if return_gate_logits:
         layer.return_gate_logits, layer._reports_weights = True, False
     return layer
@@ -122,16 +137,7 @@ class _Plan(NamedTuple):
     settings: dict[str, Any]  # Attributes of the experts.
 
 
-def _is_block(module: nn.Module) -> bool:
-    if isinstance(module, SparseMLP):
-        return isinstance(module, ConvertedBlock)
-    children = internals.children(module)
-    if any(uses_interface(child) for child in module.children()):
-        return True
-    return "experts" in children or {"router", "input_linear"} <= children.keys()
-
-
-def _plan(name: str, block: nn.Module, options: Options) -> _Plan:
+def _plan(name: str, block: nn.Module, options: Options, kinds: _Kinds) -> _Plan:
     if unknown := sorted(options.keys() - Options.__annotations__.keys()):
         raise TypeError(
             f"unknown option {unknown[0]!r}; expected some of {', '.join(Options.__annotations__)}"
@@ -139,21 +145,24 @@ def _plan(name: str, block: nn.Module, options: Options) -> _Plan:
     if isinstance(block, ConvertedBlock):
         layer = block
     else:
-        family = _checked_family(name, block)
-        layer = ConvertedBlock(block, family, _share_experts(block.experts))
-    router, experts = layer._router, layer.experts
-    if (policy := policy_of(router)) is not None:
-        rules = policy.rules
-    else:
-        rules = Rules(experts.num_experts, router.top_k, **layer._family.scoring(router))
+        family = structure.describe(name, block)
+        if (key := kind_of(block)) not in kinds:
+            kinds[key] = probe(name, block, family)
+        kind, family = kinds[key]
+        layer = kind(block, family, rewrapped(block.get_submodule("experts"), share_experts))
+    family, experts, policy = layer._family, layer._stacked, _existing_policy(layer)
+    rules = Rules(**family.scoring) if policy is None else policy.rules
 
     given: dict[str, Any] = dict(options)
+    if family.format.is_hashed:
+        given.pop("bias_rate", None)
+    _check_honoured(name, family, given)
     if rules.bias_rate is not None and given.get("bias_rate", 0) is None:
         raise ValueError(f"{name} already has a balancing bias; bias_rate=0.0 holds it still")
     if given.get("policy") == "expert_choice":
         given["normalize"] = None
     elif "policy" in given:
-        given["normalize"] = layer._family.scoring(router)["normalize"]
+        given["normalize"] = family.scoring["normalize"]
     mode = given.pop("recompute", experts._recompute.mode)
     recompute = Recompute(mode, given.pop("recompute_threshold", experts._recompute.threshold))
     settings = {key: given.pop(key, getattr(experts, key)) for key in ("dropout", "fused")}
@@ -163,125 +172,100 @@ def _plan(name: str, block: nn.Module, options: Options) -> _Plan:
     return _Plan(layer, replace(rules, **given), recompute, settings)
 
 
+def _existing_policy(layer: ConvertedBlock) -> RoutingPolicy | None:
+    return vars(layer).get("_policy_in_use") or policy_of(variants(layer._router)[0])
+
+
+def _check_honoured(name: str, family: Family, given: dict[str, Any]) -> None:
+    refused = dict(family.format.refused)
+    if not family.chooses:
+        refused |= dict.fromkeys(_CHOICE_OPTIONS, "chooses experts by a rule of its own")
+    defaults = Rules(1, 1)
+    for option, reason in refused.items():
+        if given.get(option, default := getattr(defaults, option)) != default:
+            raise ValueError(
+                f"{option}={given[option]!r} cannot work on {name} ({family.native.__name__}), "
+                f"whose router {reason}; leave it out, and balance with balance_coef"
+            )
+
+
 def _carry_out(plan: _Plan) -> ConvertedBlock:
     layer, rules, recompute, settings = plan
-    router, experts = layer._router, layer.experts
-    if policy_of(router) is None:
-        router.policy = RoutingPolicy(rules, router).train(router.training)
-    router.policy.rules = rules
+    family, router = layer._family, variants(layer._router)[0]
+    policy = _existing_policy(layer) or RoutingPolicy(rules, router)
+    layer._adopt(policy)
+    policy.rules = rules
+    if not family.weighs:
+        policy.cannot_replay = (
+            f"the router of {family.native.__name__} weighs experts by a rule of its own, which "
+            "cannot be given another choice"
+        )
     if rules.bias_rate is not None:
-        bias = getattr(router, BIAS_NAME, None)
-        if bias is None:
-            bias = torch.zeros(rules.num_experts, device=router.weight.device)
-        router.register_buffer(BIAS_NAME, bias.float())
-    old = experts._recompute
-    if (old.mode, old.threshold) != (recompute.mode, recompute.threshold):
-        experts._recompute = recompute
-    for key, value in settings.items():
-        setattr(experts, key, value)
+        policy.has_added_bias = family.bias is None
+        for holder, name in layer._bias_places():
+            bias = getattr(holder, name, None)
+            if bias is None:
+                bias = torch.zeros(rules.num_experts, device=router_weight(router).device)
+            elif isinstance(bias, nn.Parameter):  # FSDP would shard it, and cast it.
+                bias = bias.detach()
+                delattr(holder, name)
+            holder.register_buffer(name, bias.float())
+    experts: Any
+    for experts in variants(layer.experts):
+        old = experts._recompute
+        if (old.mode, old.threshold) != (recompute.mode, recompute.threshold):
+            experts._recompute = recompute
+        for key, value in settings.items():
+            setattr(experts, key, value)
     return layer
-
-
-def _checked_family(name: str, block: nn.Module) -> Family:
-    family = FAMILIES.get(stock_name(block) or "")
-    if family is None:
-        known = ", ".join(family.prefix for family in FAMILIES.values())
-        raise ValueError(
-            f"cannot convert {name} ({type(block).__name__}): only transformers' own blocks of "
-            f"{known} convert. {_OTHER_WAY}"
-        )
-    for part, suffix in ((family.gate, family.router_suffix), ("experts", "Experts")):
-        child = block.get_submodule(part)
-        if stock_name(child) != family.prefix + suffix:
-            raise ValueError(
-                f"cannot convert {name}: its {part} is a {type(child).__name__}, not a "
-                f"{family.prefix}{suffix}; load the model without quantization, and merge or "
-                "unload adapters on that part first"
-            )
-    experts = block.get_submodule("experts")
-    for module in (block, experts):
-        if (obstacle := _obstacle(module)) is not None:
-            raise ValueError(
-                f"cannot convert {name} exactly: its {type(module).__name__} {obstacle}; convert "
-                f"the model before that. {_OTHER_WAY}"
-            )
-    kinds = {type(parameter) for parameter in experts.parameters()}
-    floating = all(p.is_floating_point() and p.element_size() > 1 for p in experts.parameters())
-    if kinds != {nn.Parameter} or not floating:
-        raise ValueError(
-            f"cannot convert {name}: its experts are sharded or quantized; convert the plain "
-            "model, and shard it with moe_torch.distributed.parallelize"
-        )
-    if gating_of(experts) is None or any(child.state_dict() for child in experts.children()):
-        raise ValueError(
-            f"cannot convert {name} exactly: its experts have a custom gate, or an activation "
-            f"with parameters. {_OTHER_WAY}"
-        )
-    return family
-
-
-def _obstacle(module: nn.Module) -> str | None:
-    """What would be lost with a module that conversion discards."""
-    placement = getattr(module, "_hf_hook", None)  # From a device_map.
-    if any(getattr(hook, "offload", False) for hook in getattr(placement, "hooks", [placement])):
-        return "is offloaded"
-    if "forward" in vars(module) and placement is None:
-        return "has a replaced forward"
-    return "has hooks" if internals.hooks_of(module) else None
-
-
-def _share_experts(native: Any) -> MLPExperts:
-    num_experts, hidden_size, width = projections_of(native)[1].data.shape
-    activation, interleaved = gating_of(native) or ("silu", False)
-    experts = MLPExperts(
-        num_experts,
-        hidden_size,
-        width,
-        activation=activation,
-        bias=native.has_bias,
-        interleaved=interleaved,
-        transposed=native.is_transposed,
-        device="meta",
-    )
-    for name, parameter in native.named_parameters():
-        setattr(experts, name, parameter)
-    # PEFT reads the first, and transformers the second.
-    flags = ("is_transposed", "_is_hf_initialized")
-    vars(experts).update({flag: getattr(native, flag, False) for flag in flags})
-    return experts.train(native.training)
 
 
 def _connect(model: nn.Module) -> None:
     """Send the attention mask to the converted blocks, and teach their owners about them."""
-    for module in model.modules():
-        if not hasattr(type(module), "save_pretrained") or not hasattr(module, "base_model_prefix"):
-            continue
-        if not any(isinstance(inner, ConvertedBlock) for inner in module.modules()):
-            continue
-        if type(module).__module__.startswith("peft."):  # It saves adapters, not the model.
-            continue
-        vars(module).update(
-            save_pretrained=GuardedSave(module), _init_weights=partial(_init_weights, module)
-        )
-        layers = internals.child(module, "layers")
-        if isinstance(layers, nn.ModuleList) and all(hasattr(x, "self_attn") for x in layers):
-            carrier = padding.connect(module)
-            for block in layers.modules():
-                if isinstance(block, ConvertedBlock):
-                    block._carrier = carrier
+    owners: list[Any] = [
+        module
+        for module in model.modules()
+        if hasattr(type(module), "save_pretrained")
+        and hasattr(module, "base_model_prefix")
+        and not type(module).__module__.startswith("peft.")  # It saves adapters, not the model.
+        and _blocks(module)
+    ]
+    for owner in owners:
+        vars(owner)["save_pretrained"] = GuardedSave(owner)
+        private_api.set_initializer(owner, partial(_init_weights, owner))
+        stacks = {
+            name: blocks
+            for name, child in owner.named_children()
+            if isinstance(child, nn.ModuleList) and (blocks := _blocks(child))
+        }
+        if stacks:
+            outer = [o for o in owners if o.config is not owner.config and owner in o.modules()]
+            carrier = padding.connect(owner, tuple(stacks), outer)
+            for block in (block for blocks in stacks.values() for block in blocks):
+                block._carrier = carrier
+
+
+def _blocks(module: nn.Module) -> list[ConvertedBlock]:
+    return [inner for inner in module.modules() if isinstance(inner, ConvertedBlock)]
 
 
 def _init_weights(model: Any, module: nn.Module) -> None:
-    """The model's own ``_init_weights`` knows only the native experts."""
+    """The model's own initialiser knows only the native classes."""
     from transformers import initialization
 
-    type(model)._init_weights(model, module)
+    if isinstance(module, ConvertedBlock) and not isinstance(module, module._family.native):
+        native = object.__new__(module._family.native)
+        nn.Module.__init__(native)
+        share_members(module, native)
+        module = native
+    private_api.init_module(model, module)
     if isinstance(module, MLPExperts):
+        std = getattr(model.config.get_text_config(), "initializer_range", 0.02)
         for name, parameter in module.named_parameters(recurse=False):
             if name.endswith("_bias"):
                 initialization.zeros_(parameter)
             else:
-                initialization.normal_(parameter, std=model.config.initializer_range)
+                initialization.normal_(parameter, std=std)
     elif policy_of(module) is not None and hasattr(module, BIAS_NAME):
         initialization.zeros_(getattr(module, BIAS_NAME))
 

@@ -1,77 +1,138 @@
-"""What differs between the families that can be converted."""
+"""What conversion finds out about a kind of block, and the table of what it cannot find out."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+
+from moe_core import Routing
+
+
+class RouterFormat:
+    """How to read a native router's output, and how to put another routing in its place.
+
+    Attributes:
+        refused: Options that cannot work, each with the reason.
+        score: For the balance loss, where no formula of ``route`` gives the weights.
+        per_expert: The router's tensors with an entry for each expert, beside its projection.
+        per_feature: Its tensors that do not depend on how the experts are numbered.
+        is_hashed: The token's id decides, so there is no choice that a bias could move.
+        scales_input: A weight multiplies the expert's input, and not its output.
+    """
+
+    refused: tuple[tuple[str, str], ...] = ()
+    score = "softmax"
+    per_expert: tuple[str, ...] = ()
+    per_feature: tuple[str, ...] = ()
+    is_hashed = False
+    scales_input = False
+
+    def read(self, router: Any, output: Any) -> tuple[Tensor, Routing]:
+        logits, weights, indices = output[:3]
+        if not logits.is_floating_point():  # Granite's order in early versions.
+            logits, indices = indices, logits
+        return logits, Routing(weights, indices)
+
+    def write(self, router: Any, output: Any, routing: Routing) -> Any:
+        weights, indices = (part.reshape(*output[1].shape[:-1], -1) for part in routing)
+        if not output[0].is_floating_point():
+            return indices, weights, *output[2:]
+        return output[0], weights, indices, *output[3:]
+
+
+class _Gemma(RouterFormat):
+    """Returns probabilities in place of logits, and has a learned scale for each expert."""
+
+    refused = tuple((name, "returns no logits") for name in ("z_coef", "noise"))
+    per_expert, per_feature = ("per_expert_scale",), ("scale",)
+
+    def read(self, router: Any, output: Any) -> tuple[Tensor, Routing]:
+        probs, _, indices = output
+        picked = probs.gather(-1, indices)
+        logits = probs.clamp(min=torch.finfo(probs.dtype).tiny).log()
+        return logits, Routing(picked / picked.sum(-1, keepdim=True), indices)
+
+    def write(self, router: Any, output: Any, routing: Routing) -> Any:
+        scales = router.per_expert_scale[routing.indices.clamp(min=0)]
+        return super().write(router, output, Routing(routing.weights * scales, routing.indices))
+
+
+class _Llama4(RouterFormat):
+    """Returns a weight for every expert, and no indices."""
+
+    scales_input = True
+
+    def read(self, router: Any, output: Any) -> tuple[Tensor, Routing]:
+        scores, logits = output
+        indices = logits.topk(router.top_k, dim=1).indices
+        return logits, Routing(scores.gather(1, indices), indices)
+
+
+class _Zaya(RouterFormat):
+    """Its last logit skips the experts, which it reports as expert 0 with weight 0."""
+
+    def read(self, router: Any, output: Any) -> tuple[Tensor, Routing]:
+        logits, weights, indices = output[:3]
+        skipped = weights == 0
+        indices = indices.masked_fill(skipped, logits.shape[-1] - 1)
+        return logits, Routing(torch.where(skipped, logits.softmax(-1)[:, -1:], weights), indices)
+
+    def write(self, router: Any, output: Any, routing: Routing) -> Any:
+        weights, indices = routing
+        skipped = indices == output[0].shape[-1] - 1
+        routing = Routing(weights.masked_fill(skipped, 0), indices.masked_fill(skipped, -1))
+        return super().write(router, output, routing)
+
+
+class _Hash(RouterFormat):
+    is_hashed = True
+
+
+class _Inkling(RouterFormat):
+    """Normalises the routed and the shared experts' weights together."""
+
+    score = "sigmoid"
+
+
+# By the class name of the router.
+FORMATS: dict[str, type[RouterFormat]] = {
+    "DeepseekV4HashRouter": _Hash,
+    "DiffusionGemmaTextRouter": _Gemma,
+    "Gemma4TextRouter": _Gemma,
+    "InklingTopkRouter": _Inkling,
+    "Llama4Router": _Llama4,
+    "ZayaRouter": _Zaya,
+}
+
+# By the class name of the block: what looks convertible from inside, and is not.
+REFUSED_BLOCKS = {
+    "Ernie4_5_VLMoeSparseMoeBlock": "it gets one modality's tokens, without their positions",
+}
 
 
 class Family(NamedTuple):
-    """The native block, whose classes are named ``prefix`` plus a suffix.
+    """A kind of native block.
 
     Attributes:
-        scoring: From the native router, the fields of ``Rules`` that reproduce it.
-        gate: The block's attribute for its router, like ``shared`` and ``shared_gate``.
-        has_bias: The native router applies a selection bias.
+        native: Its class.
+        gate: Its attribute for the router, like ``shared`` and ``shared_gate``.
+        bias: The path from the block to the selection bias that the native router applies.
+        scoring: The fields of ``Rules`` that describe the router.
+        weighs: Those rules give the native weights to any choice, as replay needs.
+        chooses: They also make the native choice, so that options can change it.
         returns_weights: The block returns ``(y, routing weights)``.
     """
 
-    prefix: str
-    router_suffix: str
-    scoring: Callable[[Any], dict[str, Any]]
-    gate: str = "gate"
-    shared: str | None = None
-    shared_gate: str | None = None
-    has_bias: bool = False
+    native: type[nn.Module]
+    gate: str
+    format: RouterFormat
+    bias: str | None
+    shared: str | None
+    shared_gate: str | None
+    scoring: dict[str, Any]
+    weighs: bool = False
+    chooses: bool = False
     returns_weights: bool = False
-
-
-def _normalized(router: Any) -> dict[str, Any]:
-    return {"normalize": True}
-
-
-def _configured(router: Any) -> dict[str, Any]:
-    return {"normalize": bool(router.norm_topk_prob)}
-
-
-def _deepseek_v2(router: Any) -> dict[str, Any]:
-    groups = _groups(router) if router.topk_method == "group_limited_greedy" else None
-    scale = router.routed_scaling_factor
-    return {"normalize": False, "scale": scale, "groups": groups, "group_score": "max"}
-
-
-def _deepseek_v3(router: Any) -> dict[str, Any]:
-    scale = router.routed_scaling_factor
-    return {**_configured(router), "score": "sigmoid", "scale": scale, "groups": _groups(router)}
-
-
-def _groups(router: Any) -> tuple[int, int] | None:
-    limited = router.topk_group != router.num_group
-    return (router.num_group, router.topk_group) if limited else None
-
-
-# By the class name of the block.
-FAMILIES = {
-    "MixtralSparseMoeBlock": Family("Mixtral", "TopKRouter", _normalized),
-    "Qwen2MoeSparseMoeBlock": Family(
-        "Qwen2Moe",
-        "TopKRouter",
-        _configured,
-        shared="shared_expert",
-        shared_gate="shared_expert_gate",
-    ),
-    "Qwen3MoeSparseMoeBlock": Family("Qwen3Moe", "TopKRouter", _configured),
-    "OlmoeSparseMoeBlock": Family("Olmoe", "TopKRouter", _configured),
-    "DeepseekV2Moe": Family("DeepseekV2", "TopkRouter", _deepseek_v2, shared="shared_experts"),
-    "DeepseekV3MoE": Family(
-        "DeepseekV3", "TopkRouter", _deepseek_v3, shared="shared_experts", has_bias=True
-    ),
-    "Glm4MoeMoE": Family(
-        "Glm4Moe", "TopkRouter", _deepseek_v3, shared="shared_experts", has_bias=True
-    ),
-    "GptOssMLP": Family("GptOss", "TopKRouter", _normalized, "router", returns_weights=True),
-    "GraniteMoeMoE": Family("GraniteMoe", "TopKRouter", _normalized, "router"),
-}
 
 
 def stock_name(module: nn.Module) -> str | None:

@@ -1,9 +1,10 @@
 """Reading the experts modules that implement transformers' experts interface."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from moe_torch.hf import private_api
 from moe_torch.ops.activations import Activation, ClampedSwiGLU
 from moe_torch.ops.projection import Projection
 
@@ -26,8 +27,34 @@ _CLAMPED_GATES = {
 }
 
 
+class Layout(NamedTuple):
+    gated: bool
+    bias: bool
+    transposed: bool
+
+
+# Stacked experts that do not use the interface, and so have no flags.
+_LAYOUTS = {"Llama4TextExperts": Layout(gated=True, bias=False, transposed=True)}
+
+
 def uses_interface(module: nn.Module) -> bool:
     return all(flag in vars(module) for flag in ("has_gate", "has_bias", "is_transposed"))
+
+
+def layout_of(experts: Any) -> Layout:
+    if hasattr(experts, "has_gate"):
+        return Layout(experts.has_gate, experts.has_bias, experts.is_transposed)
+    return _LAYOUTS[type(experts).__name__]
+
+
+def has_known_layout(experts: nn.Module) -> bool:
+    """Whether the module's own tensors are two stacked projections, and any biases of theirs."""
+    if not (uses_interface(experts) or type(experts).__name__ in _LAYOUTS):
+        return False
+    suffixes = ("", "_bias") if layout_of(experts).bias else ("",)
+    tensors = (*experts.named_parameters(recurse=False), *experts.named_buffers(recurse=False))
+    expected = {name + suffix for name in names_of(experts) for suffix in suffixes}
+    return {name for name, _ in tensors} == expected
 
 
 def activation_of(function: Any) -> Activation:
@@ -38,12 +65,12 @@ def activation_of(function: Any) -> Activation:
 
 def gating_of(experts: Any) -> tuple[Activation, bool] | None:
     """``(activation, interleaved)`` as ``expert_mlp`` takes them, or None for an unknown gate."""
-    if not experts.has_gate:
+    if not layout_of(experts).gated:
         return activation_of(experts.act_fn), False
     kind = type(experts)
-    if "_apply_gate" in experts.__dict__:
+    if private_api.has_replaced_gate(experts):
         return None
-    if kind._apply_gate.__name__ == "_default_apply_gate":
+    if private_api.has_default_gate(experts):
         return activation_of(experts.act_fn), False
     if kind.__name__ not in _CLAMPED_GATES:
         return None
@@ -53,11 +80,12 @@ def gating_of(experts: Any) -> tuple[Activation, bool] | None:
 
 def projections_of(experts: Any) -> tuple[Projection, Projection]:
     """The parameters as ``run_experts`` takes them: views, never copies."""
+    layout = layout_of(experts)
 
     def projection(name: str) -> Projection:
         data: Tensor = getattr(experts, name)
-        bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
-        return Projection(data.mT if experts.is_transposed else data, bias)
+        bias = getattr(experts, f"{name}_bias") if layout.bias else None
+        return Projection(data.mT if layout.transposed else data, bias)
 
     up, down = map(projection, names_of(experts))
     return up, down
@@ -65,4 +93,4 @@ def projections_of(experts: Any) -> tuple[Projection, Projection]:
 
 def names_of(experts: Any) -> tuple[str, str]:
     """Of the two projections' parameters."""
-    return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
+    return "gate_up_proj" if layout_of(experts).gated else "up_proj", "down_proj"

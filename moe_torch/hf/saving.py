@@ -20,7 +20,7 @@ class GuardedSave:
     def __call__(self, *args: Any, allow_stock_mismatch: bool = False, **kwargs: Any) -> Any:
         if not allow_stock_mismatch:
             for name, block in _blocks(self.model):
-                if block.experts.adapter is not None:
+                if block._stacked.adapter is not None:
                     raise ValueError(
                         f"{name} has LoRA adapters, which stock transformers would ignore; call "
                         "moe_torch.merge_lora(model) first, or moe_torch.hf.save_lora(model, path)"

@@ -1,6 +1,6 @@
 """``MLPExperts``: the stacked weights of all experts, run through ``run_experts``."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -71,6 +71,7 @@ class MLPExperts(nn.Module):
     """
 
     adapter: Adapter | None
+    _epilogue: Callable[[Tensor, Tensor], Tensor] | None = None  # A converted family's own norm.
 
     def __init__(
         self,
@@ -156,6 +157,7 @@ class MLPExperts(nn.Module):
             self._recompute.wanted(routing[1], held),
             self.fused,
             self.backend,
+            self._epilogue,
         )
         y = run_experts(x, routing, up, down, spec, max_rows)
         self._recompute.watch(y, routing[1], held)

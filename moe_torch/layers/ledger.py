@@ -83,6 +83,11 @@ class Ledger(internals.CastAwareModule):
         self.losses.zero_()
         self._step.clear()
 
+    def watch(self, gate: nn.Module) -> None:
+        """Tell optimizer steps apart by this module, which PEFT may have put around the first."""
+        if self._step.gate is not gate:
+            self._step.gate = gate
+
     def renumber(self, old_of_new: Tensor) -> None:
         """Follow a permutation of the experts."""
         order = old_of_new.to(self.counts.device)

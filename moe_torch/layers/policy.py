@@ -1,7 +1,5 @@
 """From logits to a ``Routing``, with losses and counts: a router without its projection."""
 
-from typing import cast
-
 import torch
 from torch import Tensor, nn
 
@@ -14,6 +12,7 @@ from moe_torch.layers.initialization import local_part
 from moe_torch.layers.ledger import Ledger
 from moe_torch.layers.recorder import Recorder
 from moe_torch.layers.rules import Rules
+from moe_torch.layers.wrappers import unwrapped
 
 BIAS_NAME = "e_score_correction_bias"
 
@@ -21,13 +20,20 @@ BIAS_NAME = "e_score_correction_bias"
 class RoutingPolicy(nn.Module):
     """Lives as the child ``policy`` of a *gate*: ``Router``, or a converted model's own router.
 
-    A gate has ``weight[E, H]``, and can have ``bias[E]`` and ``e_score_correction_bias[E]``.
+    A gate has a ``router_weight``, and can have ``bias[E]`` and ``e_score_correction_bias[E]``.
+
+    Attributes:
+        cannot_replay: Why not, if the rules do not give the weights that a native gate does.
+        has_added_bias: Conversion has given the gate a selection bias that its own code ignores.
     """
+
+    cannot_replay: str | None = None
+    has_added_bias = False
 
     def __init__(self, rules: Rules, gate: nn.Module) -> None:
         super().__init__()
         self.rules = rules
-        self.ledger = Ledger(rules.num_experts, gate, cast(Tensor, gate.weight).device)
+        self.ledger = Ledger(rules.num_experts, gate, router_weight(gate).device)
         self.recorder = Recorder()
 
     def forward(
@@ -37,20 +43,23 @@ class RoutingPolicy(nn.Module):
         mask: Tensor | None = None,
         native: Routing | None = None,
         *,
+        bias: Tensor | None = None,
         route_padding: bool = False,
     ) -> Routing:
         """Route ``logits[..., E]``.
 
         ``native`` is the gate's own plain top-k, shaped ``[..., k]``. It stands, ties and all,
         unless the rules or a replay call for another choice. With ``route_padding``, padding gets
-        that plain top-k in place of empty slots, and still counts nowhere.
+        that plain top-k in place of empty slots, and still counts nowhere. ``bias`` is the
+        selection bias, if the gate does not hold it under the usual name.
         """
         rules, training = self.rules, self.training and not logits.is_meta
         if mask is not None:
             mask = checks.checked_mask(mask, "x", logits)
         if training and torch.is_grad_enabled():
             self._check_scope(logits, gate)
-        bias = getattr(gate, BIAS_NAME, None)
+        if bias is None:
+            bias = getattr(gate, BIAS_NAME, None)
         if training and rules.bias_rate is not None and bias is not None:
             # The gate's own choice would follow a bias that has moved since the first run.
             bias, native = bias_of_first_run(bias, self.ledger, logits), None
@@ -85,7 +94,10 @@ class RoutingPolicy(nn.Module):
                 "balance_scope='sequence' needs x[batch, sequence, hidden], "
                 f"got {logits.dim()} dimension(s)"
             )
-        if self.rules.balance_scope == "global" and not gate.weight.requires_grad:
+        if self.rules.balance_scope != "global":
+            return
+        self.ledger.watch(gate)
+        if not any(parameter.requires_grad for parameter in gate.parameters()):
             raise ValueError(
                 "balance_scope='global' tells optimizer steps apart by the router's weight, which "
                 "is frozen; train it, or use balance_scope='microbatch'"
@@ -95,12 +107,14 @@ class RoutingPolicy(nn.Module):
         self, logits: Tensor, bias: Tensor | None, mask: Tensor | None, native: Routing | None
     ) -> Routing:
         replayed = self.recorder.replayed(logits)
-        if native is None or replayed is not None or self.rules.perturbs(self.training):
+        if replayed is not None and self.cannot_replay is not None:
+            raise ValueError(f"replay_routing cannot work here: {self.cannot_replay}")
+        if native is None or self.rules.perturbs(self.training):
             return self.rules.choose(logits, bias, mask, self.training, replayed)
-        if mask is None:
-            return native
-        padding = ~mask[..., None]
-        return Routing(native[0].masked_fill(padding, 0), native[1].masked_fill(padding, -1))
+        if mask is not None:
+            padding = ~mask[..., None]
+            native = Routing(native[0].masked_fill(padding, 0), native[1].masked_fill(padding, -1))
+        return native if replayed is None else self.rules.replay(logits, mask, replayed, native)
 
     def _measure(
         self, logits: Tensor, gate: nn.Module, mask: Tensor | None, chosen: Routing, kept: Routing
@@ -124,12 +138,46 @@ class RoutingPolicy(nn.Module):
         local = rules.balance_coef * balance + rules.z_coef * z if has_local else None
         losses = Losses(local)
         if is_global:
-            weight = local_part(cast(Tensor, gate.weight))[0].clone()
+            weight = _trained_weights(gate)
             losses = Losses(
                 local, mean_scores(logits, rules.score, mask), weight, rules.balance_coef
             )
         values = torch.stack([balance, z, torch.ones_like(z)]).detach()
         return torch.stack([counts, counts, counts, left]), values, losses
+
+
+class GateOwner:
+    """A layer around a gate that is not ours, and so knows nothing of its policy."""
+
+    def _link_policy(self) -> None:
+        """Make the layer's one policy the child of every copy that PEFT has made of the gate."""
+        raise NotImplementedError
+
+    def _selection_bias(self) -> Tensor | None:
+        """``[E]`` or ``[1, E]``, wherever the family keeps it."""
+        raise NotImplementedError
+
+    def _expert_rows(self, name: str) -> dict[str, Tensor]:
+        """The gate's tensors with a row for each expert; a ``ValueError`` if more depends on them."""
+        raise NotImplementedError
+
+
+def router_weight(gate: nn.Module) -> Tensor:
+    """``weight[E, H]``, or else the gate's first matrix."""
+    gate = unwrapped(gate)
+    weight = getattr(gate, "weight", None)
+    if isinstance(weight, Tensor):
+        return weight
+    linears = (module for module in gate.modules() if hasattr(module, "in_features"))
+    return router_weight(next(linears))
+
+
+def _trained_weights(gate: nn.Module) -> Tensor:
+    """A copy of what an optimizer step changes in a gate: its weight, or else its adapters."""
+    weight = router_weight(gate)
+    if weight.requires_grad:
+        return local_part(weight)[0].clone()
+    return torch.cat([local_part(p)[0].flatten() for p in gate.parameters() if p.requires_grad])
 
 
 def keeping_fp32(
@@ -154,18 +202,48 @@ def policy_of(gate: nn.Module) -> RoutingPolicy | None:
 
 
 def find_gates(model: nn.Module) -> dict[str, tuple[nn.Module, RoutingPolicy]]:
-    """Every gate in ``model`` with its policy, by the name of the layer that holds it."""
+    """Every gate in ``model`` with its policy, by the name of the layer that holds it.
+
+    Of the copies that PEFT makes of a gate, this is the one that is switched on.
+    """
+    return {name: (gate, policy) for name, (_, gate, policy) in _find(model).items()}
+
+
+def find_biases(model: nn.Module) -> dict[str, Tensor]:
+    """The selection bias of each layer that has a ``bias_rate``, by the names of ``find_gates``."""
+    found = {}
+    for name, (layer, gate, policy) in _find(model).items():
+        bias = layer._selection_bias() if isinstance(layer, GateOwner) else None
+        if policy.rules.bias_rate is not None:
+            found[name] = getattr(gate, BIAS_NAME) if bias is None else bias
+    return found
+
+
+def _find(model: nn.Module) -> dict[str, tuple[nn.Module | None, nn.Module, RoutingPolicy]]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    found = [(n, m, p) for n, m in model.named_modules() if (p := policy_of(m)) is not None]
+    found, seen = {}, set()
+
+    def visit(name: str, module: nn.Module, parent: nn.Module | None) -> None:
+        if (module := unwrapped(module)) in seen:
+            return
+        seen.add(module)
+        if isinstance(module, GateOwner):
+            module._link_policy()
+        if (policy := policy_of(module)) is not None:
+            found[name] = (parent, module, policy)
+        for key, child in module.named_children():
+            visit(f"{name}.{key}" if name else key, child, module)
+
+    visit("", model, None)
     if not found:
         raise ValueError(
             f"model ({type(model).__name__}) has no moe_torch router; build it with SparseMLP or "
             "Router, or convert it with moe_torch.hf.replace_moe_layer"
         )
-    owners = [name.rpartition(".")[0] for name, _, _ in found]
+    owners = [name.rpartition(".")[0] for name in found]
     # Routers that share a parent keep their own names.
     return {
-        owner if owners.count(owner) == 1 else name: (gate, policy)
-        for owner, (name, gate, policy) in zip(owners, found, strict=True)
+        owner if owners.count(owner) == 1 else name: entry
+        for owner, (name, entry) in zip(owners, found.items(), strict=True)
     }

@@ -14,6 +14,9 @@ from moe_core.routing import check_route_options
 from moe_torch.ops.backend import BACKENDS
 from moe_torch.ops.topk import route_logits
 
+# In replayed indices: the record does not cover this token, so it chooses as it would without one.
+UNRECORDED = -2
+
 
 @dataclass(frozen=True)
 class Rules:
@@ -88,19 +91,28 @@ class Rules:
         """The routing before any dropping."""
         if training and self.noise is not None:
             logits = moe_core.add_noise(logits, self.noise, eps=self.noise_eps)
-        options: dict[str, Any] = {"score": self.score, "scale": self.scale, "mask": mask}
-        if self.policy == "expert_choice":
-            if replayed is not None:
-                k = self.num_experts
-                return moe_core.route(logits, k, normalize=False, indices=replayed, **options)
-            return moe_core.expert_choice_route(
-                logits, self._capacity(logits, mask, training), **options
-            )
-        options["normalize"] = self.normalize
-        if self.policy == "sinkhorn" and training and replayed is None:
-            return moe_core.sinkhorn_route(logits, self.top_k, **options)
-        options.update(bias=bias, groups=self.groups, group_score=self.group_score)
-        return route_logits(logits, self.top_k, backend=self.backend, indices=replayed, **options)
+        own = self._select(logits, bias, mask, training)
+        return own if replayed is None else self.replay(logits, mask, replayed, own)
+
+    def replay(
+        self, logits: Tensor, mask: Tensor | None, replayed: Tensor, own: Routing
+    ) -> Routing:
+        """Weigh the ``replayed`` indices. A token that is ``UNRECORDED`` keeps its ``own``."""
+        unrecorded = (replayed == UNRECORDED).any(-1, keepdim=True)
+        by_experts = self.policy == "expert_choice"
+        weights, indices = moe_core.route(
+            logits,
+            self.num_experts if by_experts else self.top_k,
+            score=self.score,
+            normalize=False if by_experts else self.normalize,
+            scale=self.scale,
+            mask=mask,
+            indices=replayed.masked_fill(unrecorded, -1),
+        )
+        return Routing(
+            torch.where(unrecorded, own.weights, weights),
+            torch.where(unrecorded, own.indices, indices),
+        )
 
     def drop(self, routing: Routing, mask: Tensor | None, training: bool) -> Routing:
         """Apply the capacity, if there is one."""
@@ -119,6 +131,20 @@ class Rules:
             return None
         rows: int = self.num_experts * capacity_of(tokens, share, self.min_capacity)  # type: ignore[assignment]
         return rows
+
+    def _select(
+        self, logits: Tensor, bias: Tensor | None, mask: Tensor | None, training: bool
+    ) -> Routing:
+        options: dict[str, Any] = {"score": self.score, "scale": self.scale, "mask": mask}
+        if self.policy == "expert_choice":
+            return moe_core.expert_choice_route(
+                logits, self._capacity(logits, mask, training), **options
+            )
+        options["normalize"] = self.normalize
+        if self.policy == "sinkhorn" and training:
+            return moe_core.sinkhorn_route(logits, self.top_k, **options)
+        options.update(bias=bias, groups=self.groups, group_score=self.group_score)
+        return route_logits(logits, self.top_k, backend=self.backend, **options)
 
     def _capacity(self, rows: Tensor, mask: Tensor | None, training: bool) -> int | Tensor:
         # Padding must not buy room for the real tokens.

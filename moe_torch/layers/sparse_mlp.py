@@ -17,6 +17,7 @@ from moe_torch.layers.policy import RoutingPolicy, policy_of
 from moe_torch.layers.profiling import stage
 from moe_torch.layers.router import Router
 from moe_torch.layers.shared import SharedExpert
+from moe_torch.layers.wrappers import unwrapped
 from moe_torch.ops.activations import Activation
 from moe_torch.ops.tensors import checkpointed
 
@@ -202,7 +203,7 @@ class SparseMLP(nn.Module):
 
     @property
     def _policy(self) -> RoutingPolicy | None:
-        return policy_of(self.gate)
+        return policy_of(unwrapped(self.gate))
 
     @property
     def _has_shared(self) -> bool:
@@ -229,20 +230,21 @@ class SparseMLP(nn.Module):
 
     @stage("experts")
     def _run_experts(self, x: Tensor, routing: Routing, max_rows: int | None) -> Tensor:
-        bound = {"max_rows": max_rows} if isinstance(self.experts, MLPExperts) else {}
+        bound = {"max_rows": max_rows} if isinstance(unwrapped(self.experts), MLPExperts) else {}
         y: Tensor = self.experts(x, routing, **bound)
         return y
 
     @stage("shared")
     def _run_shared(self, x: Tensor) -> Tensor:
-        recompute = isinstance(self.experts, MLPExperts) and self.experts._recompute.wanted()
+        experts = unwrapped(self.experts)
+        recompute = isinstance(experts, MLPExperts) and experts._recompute.wanted()
         return checkpointed(self._shared, x) if recompute else self._shared(x)
 
     @stage("combine")
     def _combine(self, routed: Tensor, shared: Tensor | None, shape: torch.Size) -> Tensor:
         if shared is not None:
             routed = routed + shared
-        elif not isinstance(self.experts, MLPExperts):  # Others may have saved their output.
+        elif not isinstance(unwrapped(self.experts), MLPExperts):  # Others may save their output.
             routed = routed.clone()
         return internals.reshape_without_view(routed, shape)
 

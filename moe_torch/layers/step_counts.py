@@ -18,11 +18,12 @@ class StepCounts:
 
     Attributes:
         counts: ``[E]``, the slots so far.
+        gate: The router as its layer calls it, with any adapters.
     """
 
     def __init__(self, num_experts: int, gate: nn.Module) -> None:
         self.counts = torch.zeros(num_experts, dtype=torch.int64, device="cpu")
-        self._gate = gate
+        self.gate = gate
         self._number = torch.zeros((), dtype=torch.int64, device="cpu")  # Of the step.
         self._weight: Tensor | None = None  # The router's, in this step.
         # The parameter that had a gradient when the last pass ended, and whether that was nonzero.
@@ -61,7 +62,7 @@ class StepCounts:
 
     def _has_changed(self, weight: Tensor) -> Tensor | bool:
         known = self._weight
-        if known is None or (known.dtype, known.device) != (weight.dtype, weight.device):
+        if known is None or _form(known) != _form(weight):
             self._weight = weight.clone()
             return True
         changed = (known != weight).any()
@@ -92,7 +93,11 @@ class StepCounts:
         return cleared
 
     def _parameter(self) -> Tensor | None:
-        return next((p for p in self._gate.parameters() if p.requires_grad), None)
+        return next((p for p in self.gate.parameters() if p.requires_grad), None)
 
     def _any(self, grad: Tensor) -> Tensor:
         return local_part(grad)[0].any().to(self._nonzero.device)
+
+
+def _form(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, tensor.device

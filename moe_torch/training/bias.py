@@ -6,7 +6,7 @@ from torch import nn
 
 from moe_core import bias_update
 from moe_torch.layers.ledger import Window
-from moe_torch.layers.policy import BIAS_NAME, find_gates
+from moe_torch.layers.policy import find_biases, find_gates
 
 
 @torch.no_grad()
@@ -29,26 +29,26 @@ def update_bias(model: nn.Module, *, group: "dist.ProcessGroup | None" = None) -
         >>> layer.gate.e_score_correction_bias.sort().values
         tensor([-0.5000,  0.5000,  0.5000,  0.5000])
     """
+    biases = find_biases(model)
     biased = [
-        (gate, policy.ledger, rate)
-        for gate, policy in find_gates(model).values()
+        (biases[name], policy.ledger, rate)
+        for name, (_, policy) in find_gates(model).items()
         if (rate := policy.rules.bias_rate) is not None
     ]
     if not biased:
         raise ValueError(
             "model has no balancing bias; pass bias_rate to Router or to replace_moe_layer"
         )
-    for gate, ledger, rate in biased:
-        bias = getattr(gate, BIAS_NAME)
+    for bias, ledger, rate in biased:
         window = ledger.counts[Window.BIAS]
         counts = window.to(bias.device, copy=True)
         if group is None:
             counts = ledger.dispatcher.sum_counts(counts)
         else:
             dist.all_reduce(counts, group=group)
-        updated = bias_update(bias, counts, rate)
+        updated = bias_update(bias.view(-1), counts, rate).view_as(bias)
         if updated.dtype == bias.dtype:
             bias.copy_(updated)
         else:  # A converted model's own router lets the buffer be cast to half precision.
-            setattr(gate, BIAS_NAME, updated)
+            bias.data = updated
         window.zero_()

@@ -275,8 +275,8 @@ def test_a_bad_option_changes_nothing(options, error, message):
 def test_other_models_are_told_the_way_out():
     with pytest.raises(ValueError, match=r"no MoE block.*upcycle"):
         replace_moe_layer(tiny("llama"))
-    with pytest.raises(ValueError, match=r"Phimoe.*register\(\)"):
-        replace_moe_layer(tiny("phimoe"))
+    with pytest.raises(ValueError, match=r"JetMoe.*register\(\)"):
+        replace_moe_layer(tiny("jetmoe"))
     with pytest.raises(ValueError, match="from_native_module"):
         replace_moe_layer(tiny().model.layers[0].mlp)
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got str"):

@@ -1,0 +1,133 @@
+"""Converted blocks that are more than routed plus shared experts.
+
+Each is also an instance of its native class, by which transformers finds modules.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moe_core import Routing
+from moe_torch import internals
+from moe_torch.hf import private_api
+from moe_torch.hf.block import ConvertedBlock
+from moe_torch.hf.copies import settings_of
+from moe_torch.hf.families import Family
+from moe_torch.layers.accounting import count_with
+from moe_torch.layers.profiling import stage
+
+
+class _NativeSubclass(ConvertedBlock):
+    _behaviour: type["_NativeSubclass"]
+
+    def __init__(self, block: nn.Module, family: Family, experts: nn.Module) -> None:
+        super().__init__(block, family, experts)
+        vars(self).update(settings_of(block))
+        for hook in internals.hooks_of(block):  # Conversion has refused all but transformers' own.
+            self.register_forward_hook(hook)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank, (self._behaviour, self._family.native), self.__getstate__()
+
+    def _dispatch(self, x: Tensor, routing: Routing, max_rows: int | None) -> Tensor:
+        y, _ = self._dispatcher(x, routing, self._run_experts, max_rows, None)
+        return y
+
+
+class NativeForwardBlock(_NativeSubclass):
+    """Runs the family's own ``forward``, with our policy after its router, and our experts."""
+
+    def forward(  # type: ignore[override]
+        self, hidden_states: Tensor, *args: Any, mask: Tensor | None = None, **kwargs: Any
+    ) -> Any:
+        """As the native block; ``mask[...]`` defaults to the model's ``attention_mask``."""
+        call = _Call(self, hidden_states.shape[:-1], self._mask_for(hidden_states, mask))
+        output = self._family.native.forward(call, hidden_states, *args, **kwargs)
+        if not self.return_gate_logits:
+            return output
+        return output[0] if isinstance(output, tuple) else output, call.logits
+
+
+class InputScalingBlock(_NativeSubclass):
+    """Llama 4's, whose own code sends every token to every expert."""
+
+    def forward(self, hidden_states: Tensor, mask: Tensor | None = None) -> Any:
+        """As the native block; ``mask[...]`` defaults to the model's ``attention_mask``."""
+        mask = self._mask_for(hidden_states, mask)
+        self._check_width(hidden_states)
+        logits, (weights, indices) = self._route(hidden_states, mask)
+        x, slots = hidden_states.reshape(-1, self._hidden_size), weights.shape[-1]
+        # Each slot has an input of its own, so it travels as a token.
+        rows = (x[:, None] * weights.reshape(len(x), slots, 1).to(x.dtype)).flatten(0, 1)
+        indices = indices.reshape(-1, 1)
+        routed = self._dispatch(rows, Routing((indices >= 0).to(x.dtype), indices), None)
+        y = self._run_shared(x) + routed.view(len(x), slots, x.shape[1]).sum(1)
+        count_with(y, weights)
+        return y.view(hidden_states.shape) if self.return_gate_logits else y, logits
+
+
+class _Call:
+    """The ``self`` of one native ``forward``: the block, but for its router and its experts."""
+
+    forward = None  # A decoder layer checkpoints only if this is its own, and the block has.
+    logits: Tensor
+
+    def __init__(self, block: NativeForwardBlock, tokens: torch.Size, mask: Tensor | None) -> None:
+        self._block, self._tokens, self._mask = block, tokens, mask
+        self._routing: Routing | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return self._run_router if name == self._block._family.gate else getattr(self._block, name)
+
+    def experts(self, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
+        block, routing = self._block, self._routing
+        if routing is None:  # The router gave logits alone, and the block has chosen.
+            native = Routing(weights, indices)
+            routing = block._apply_policy(self.logits, native, self._tokens, self._mask)
+            weights, indices = routing
+        rows = x.reshape(-1, x.shape[-1])
+        shape = (len(rows), indices.shape[-1])
+        # A capacity bounds the slots of each logit, and a block may merge several into an expert.
+        is_bounded = self.logits.shape[-1] == block._stacked.num_experts
+        flat = Routing(weights.reshape(shape), indices.reshape(shape))
+        y = block._dispatch(rows, flat, block._max_rows(rows) if is_bounded else None)
+        count_with(y, routing.weights)
+        return y.view(x.shape).to(x.dtype)
+
+    @stage("route")
+    def _run_router(self, *args: Any, **kwargs: Any) -> Any:
+        block = self._block
+        router, output_format = block._router, block._family.format
+        output = router(*args, **kwargs)
+        if isinstance(output, Tensor):
+            self.logits = output
+            return output
+        self.logits, native = output_format.read(router, output)
+        self._routing = block._apply_policy(self.logits, native, self._tokens, self._mask)
+        return output_format.write(router, output, self._routing)
+
+
+def is_decoder_layer(kind: type[nn.Module]) -> bool:
+    """Whether the router and the experts sit directly in a layer, as in Gemma 4."""
+    return hasattr(kind, "gradient_checkpointing")
+
+
+def keep_placement(native: nn.Module, block: ConvertedBlock) -> None:
+    """A ``device_map`` moves the inputs of a whole decoder layer, and not those of its parts."""
+    if is_decoder_layer(type(native)) and (hook := private_api.placement_hook(native)) is not None:
+        from accelerate.hooks import add_hook_to_module  # type: ignore[import-untyped]
+
+        add_hook_to_module(block, hook)
+
+
+@functools.cache
+def subclass(behaviour: type[ConvertedBlock], native: type[nn.Module]) -> type[ConvertedBlock]:
+    # Device maps and FSDP's wrapping policies know a decoder layer by its class's name.
+    name = native.__name__ if is_decoder_layer(native) else f"Converted{native.__name__}"
+    return type(name, (behaviour, native), {"_behaviour": behaviour, "__module__": __name__})
+
+
+def _blank(behaviour: type[ConvertedBlock], native: type[nn.Module]) -> ConvertedBlock:
+    return object.__new__(subclass(behaviour, native))

@@ -1,0 +1,81 @@
+"""The private parts of transformers and accelerate that conversion needs.
+
+``tests/hf/test_private_api.py`` tests them.
+"""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+# Experts.
+
+
+def gate_function(experts: Any) -> Callable[[Tensor], Tensor]:
+    """What gated experts apply between their projections. Their flags do not tell."""
+    function: Callable[[Tensor], Tensor] = experts._apply_gate
+    return function
+
+
+def has_default_gate(experts: nn.Module) -> bool:
+    """Whether the class computes ``act_fn(gate) * up``."""
+    function = getattr(type(experts), "_apply_gate", None)
+    return function is None or function.__name__ == "_default_apply_gate"
+
+
+def has_replaced_gate(experts: nn.Module) -> bool:
+    return "_apply_gate" in vars(experts)
+
+
+def run_eagerly(experts: Any) -> None:
+    """Have this one module run its class's own code. The public switch acts on a whole model."""
+    if hasattr(experts, "config"):
+        experts.config = copy.copy(experts.config)
+        experts.config._experts_implementation_internal = "eager"
+
+
+# Initialisation.
+
+
+def copy_initialized(source: nn.Module, target: nn.Module) -> None:
+    """Without this mark, ``init_weights`` would overwrite weights that were loaded."""
+    vars(target)["_is_hf_initialized"] = getattr(source, "_is_hf_initialized", False)
+
+
+def init_module(model: Any, module: nn.Module) -> None:
+    """Initialise one module as the model's class does."""
+    type(model)._init_weights(model, module)
+
+
+def set_initializer(model: nn.Module, function: Callable[[nn.Module], None]) -> None:
+    """Have ``init_weights`` call ``function`` on each module."""
+    vars(model)["_init_weights"] = function
+
+
+# Decoder layers.
+
+
+def checkpoint_function(layer: nn.Module) -> Callable[..., Any] | None:
+    """What checkpoints a layer, if that is on. The layer's hooks can lie outside of it."""
+    is_on = getattr(layer, "gradient_checkpointing", False)
+    return getattr(layer, "_gradient_checkpointing_func", None) if is_on else None
+
+
+def set_checkpoint_function(layer: Any, function: Callable[..., Any]) -> None:
+    layer._gradient_checkpointing_func = function
+
+
+def is_output_hook(hook: Callable[..., Any]) -> bool:
+    """Whether a forward hook serves ``output_hidden_states`` and its kin."""
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+
+
+# Device maps.
+
+PLACEMENT_ATTRIBUTES = ("_hf_hook", "_old_forward", "forward")
+
+
+def placement_hook(module: nn.Module) -> Any:
+    """The hook that a ``device_map`` has wrapped the module's forward in, or None."""
+    return vars(module).get("_hf_hook")

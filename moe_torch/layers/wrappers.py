@@ -1,0 +1,30 @@
+"""Seeing through the modules that PEFT puts around a router or experts, without importing it."""
+
+from torch import nn
+
+from moe_torch import internals
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module that does the work now: under any adapters, the copy that is switched on."""
+    if (base := internals.child(module, "base_layer")) is not None:
+        return unwrapped(base)
+    if (original := internals.child(module, "original_module")) is None:
+        return module
+    copies, active = _copies(module), list(getattr(module, "active_adapters", ()))
+    is_on = active and not module.disable_adapters and all(name in copies for name in active)
+    return unwrapped(copies[active[0]] if is_on else original)
+
+
+def variants(module: nn.Module) -> list[nn.Module]:
+    """Every module that ``unwrapped`` can return, the original first."""
+    if (base := internals.child(module, "base_layer")) is not None:
+        return variants(base)
+    if (original := internals.child(module, "original_module")) is None:
+        return [module]
+    return [inner for each in (original, *_copies(module).values()) for inner in variants(each)]
+
+
+def _copies(wrapper: nn.Module) -> dict[str, nn.Module]:
+    copies = internals.child(wrapper, "modules_to_save")
+    return {} if copies is None else internals.children(copies)
