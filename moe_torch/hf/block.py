@@ -98,7 +98,7 @@ class ConvertedBlock(SparseMLP, GateOwner, internals.CastAwareModule):
         return self._policy.has_added_bias
 
     def _adopt(self, policy: RoutingPolicy) -> None:
-        vars(self)["_policy_in_use"] = policy  # Not a child: that it is of the router.
+        vars(self)["_policy_in_use"] = policy  # It is the router's child, not ours.
         self._link_policy()
 
     def _link_policy(self) -> None:

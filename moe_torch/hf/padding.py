@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from moe_torch import internals
 from moe_torch.hf import private_api
+from moe_torch.layers.wrappers import unwrapped
 
 _KEYWORD = "moe_torch_mask"
 
@@ -66,6 +67,10 @@ class MaskCarrier:
 
     def receive(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         self.hold(kwargs.get(_KEYWORD, self._of_decoder))
+        for child in layer.children():
+            block: Any = unwrapped(child)  # PEFT's copy of a block has a copy of its carrier.
+            if block is not child and getattr(block, "_carrier", self) is not self:
+                block._carrier = self
         return args, {name: value for name, value in kwargs.items() if name != _KEYWORD}
 
     def take(self) -> Tensor | None:

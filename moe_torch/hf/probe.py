@@ -14,7 +14,6 @@ from moe_core.scores import SCORES
 from moe_torch.hf.block import ConvertedBlock
 from moe_torch.hf.experts import share_experts
 from moe_torch.hf.families import Family
-from moe_torch.hf.native import projections_of
 from moe_torch.hf.native_block import (
     InputScalingBlock,
     NativeForwardBlock,
@@ -68,10 +67,7 @@ def _probe(block: nn.Module, family: Family) -> tuple[type[ConvertedBlock], Fami
     router = getattr(replica, family.gate)
     # A layer needs a model around it, so the code that it has between the two parts stands in.
     reference = _Pair(router, replica.experts) if is_layer else replica
-    hidden = projections_of(replica.experts)[1].data.shape[1]
-    if hasattr(replica, "fc1_latent_proj") or hasattr(replica, "pre_expert_proj"):
-        hidden = router_weight(router).shape[1]
-    x = torch.randn(2, 32, hidden, dtype=torch.float32)
+    x = torch.randn(2, 32, router_weight(router).shape[1], dtype=torch.float32)
     family = _with_routing(reference, replica, family, x)
 
     # Small and large tokens, so that every clamp is both idle and reached.

@@ -44,7 +44,7 @@ class StepCounts:
 
     def renumber(self, old_of_new: Tensor) -> None:
         self.counts.copy_(self.counts[old_of_new])
-        if self._weight is not None:
+        if self._weight is not None and len(self._weight) == len(old_of_new):
             self._weight.copy_(self._weight[old_of_new.to(self._weight.device)])
 
     def add(self, counts: Tensor, weight: Tensor, sum_ranks: Callable[[Tensor], Tensor]) -> bool:

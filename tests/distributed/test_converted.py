@@ -7,8 +7,11 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from moe_torch import distributed as md
 from moe_torch import hf, with_aux_loss
+from moe_torch.layers.ledger import Window
+from moe_torch.layers.policy import find_gates
 from tests.distributed.models import Setup, assert_same, gradients
 from tests.distributed.ranks import on_ranks
+from tests.hf.discovery import FOUND, build
 from tests.hf.models import assert_close, batch, tiny
 
 FAMILIES = {
@@ -67,3 +70,48 @@ def test_fsdp_mixed_precision_trains_a_converted_model(family):
     with_aux_loss(loss, model).backward()
     assert loss.item() == pytest.approx(stock(**batch()).loss.item(), rel=0.03)
     assert all(g.dtype == torch.float32 and g.isfinite().all() for g in gradients(model).values())
+
+
+# One of each structure, and what the load balancer says to those that it cannot renumber.
+KINDS = {
+    "afmoe": None,
+    "ernie4_5_moe": None,
+    "gemma4_text": None,
+    "llama4_text": None,
+    "minimax_m2": None,
+    "nemotron_h": None,
+    "deepseek_v4": "has tid2eid, which cannot be renumbered",
+    "longcat_flash": "outputs that are not experts",
+    "zaya": "outputs that are not experts",
+}
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+@pytest.mark.parametrize("family", [family for family in KINDS if family in FOUND])
+@on_ranks(2)
+def test_every_structure_trains_in_parallel_and_balances_or_is_refused(family, wrapper):
+    stock, model = build(family).train(), build(family).train()
+    for rank in range(2):
+        (stock(**batch(rank), use_cache=False).loss / 2).backward()
+    setup, mine = Setup("ep2", wrapper), batch(dist.get_rank()) | {"use_cache": False}
+    options = {"bias_rate": 0.0} if family == "ernie4_5_moe" else {}
+    setup.parallelize(hf.replace_moe_layer(model, **options))
+    wrapped = setup.wrap(model, **{"units": model.model.layers} if wrapper == "fsdp" else {})
+    wrapped(**mine).loss.backward()
+    assert_same(gradients(model), gradients(stock), rtol=1e-4, atol=1e-5)
+    if KINDS[family] is not None:
+        with pytest.raises(ValueError, match=KINDS[family]):
+            md.LoadBalancer(wrapped, None)
+        return
+    for _, policy in find_gates(model).values():  # A load that calls for a move.
+        policy.ledger.counts[Window.BALANCER, :2] += 100
+    assert all(change.moved for change in md.LoadBalancer(wrapped, None).step().values())
+    with torch.no_grad():
+        assert_close(wrapped.eval()(**mine).logits, stock.eval()(**mine).logits)
+
+
+@pytest.mark.skipif("ergo" not in FOUND, reason="this transformers has no Ergo")
+@on_ranks(2)
+def test_experts_with_a_learned_norm_are_not_sharded():
+    with pytest.raises(ValueError, match=r"post_expert_norm.*cannot be sharded"):
+        Setup("ep2", "ddp").parallelize(hf.replace_moe_layer(build("ergo")))
