@@ -45,7 +45,7 @@ class ConvertedBlock(SparseMLP, GateOwner, internals.CastAwareModule):
         self._family, self._hidden_size = family, self._stacked.hidden_size
         self._carrier = MaskCarrier()
         shared = internals.child(block, family.shared or "")
-        self._plain_mlp = None if shared is None else _plain_class(variants(shared)[0])
+        self._plain_mlp: Any = None if shared is None else _plain_class(variants(shared)[0])
 
     def reset_parameters(self) -> None:
         """Draw new weights, and clear the biases and counters."""
@@ -177,23 +177,22 @@ class ConvertedBlock(SparseMLP, GateOwner, internals.CastAwareModule):
         logits = logits.reshape(*tokens, logits.shape[-1])
         bias = bias if bias is None or bias.dim() == 1 else bias.view(-1)
 
-        routing: Routing
-        if policy.max_rows(1) is not None:  # A capacity needs slots best first, and no padding.
-            routing = policy(logits, router, mask, bias=bias)
-            return routing
-        proposal = None if self._has_foreign_bias else native
-        if not (torch.is_grad_enabled() or policy.training or policy.recorder.is_active):
-            mask = None  # Decoding has no use for it.
-        # Padding counts nowhere, yet is computed as before: its last logits can enter the loss.
-        routing = policy(logits, router, mask, proposal, bias=bias, route_padding=True)
+        options: dict[str, Any] = {"bias": bias}
+        if policy.max_rows(1) is None:  # A capacity needs slots best first, and no padding.
+            # Padding counts nowhere, yet is computed as before: its last logits can enter the loss.
+            options.update(native=None if self._has_foreign_bias else native, route_padding=True)
+            if not (torch.is_grad_enabled() or policy.training or policy.recorder.is_active):
+                mask = None  # Decoding has no use for it.
+        routing: Routing = policy(logits, router, mask, **options)
         return routing
 
     def _shared(self, x: Tensor) -> Tensor:
         family = self._family
         mlp: Any = getattr(self, family.shared or "")
         gate = internals.child(self, family.shared_gate or "")
-        plain = not (internals.hooks_of(mlp) or "forward" in vars(mlp))
-        if torch.is_grad_enabled() and plain and type(mlp) is self._plain_mlp:
+        changed = bool(internals.hooks_of(mlp)) or "forward" in vars(mlp)
+        plain = type(mlp) is self._plain_mlp and not changed
+        if torch.is_grad_enabled() and plain:
             activation = activation_of(mlp.act_fn)
             return lean_mlp(x, mlp.gate_proj, mlp.up_proj, mlp.down_proj, activation, gate)
         y: Tensor = mlp(x) if gate is None else gate(x).sigmoid() * mlp(x)

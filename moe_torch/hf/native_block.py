@@ -29,7 +29,8 @@ class _NativeSubclass(ConvertedBlock):
             self.register_forward_hook(hook)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _blank, (self._behaviour, self._family.native), self.__getstate__()
+        state = self.__getstate__()  # type: ignore[no-untyped-call]
+        return _blank, (self._behaviour, self._family.native), state
 
     def _dispatch(self, x: Tensor, routing: Routing, max_rows: int | None) -> Tensor:
         y, _ = self._dispatcher(x, routing, self._run_experts, max_rows, None)
@@ -123,11 +124,11 @@ def keep_placement(native: nn.Module, block: ConvertedBlock) -> None:
 
 
 @functools.cache
-def subclass(behaviour: type[ConvertedBlock], native: type[nn.Module]) -> type[ConvertedBlock]:
+def subclass(behaviour: type, native: type) -> type[ConvertedBlock]:
     # Device maps and FSDP's wrapping policies know a decoder layer by its class's name.
     name = native.__name__ if is_decoder_layer(native) else f"Converted{native.__name__}"
     return type(name, (behaviour, native), {"_behaviour": behaviour, "__module__": __name__})
 
 
-def _blank(behaviour: type[ConvertedBlock], native: type[nn.Module]) -> ConvertedBlock:
+def _blank(behaviour: type, native: type) -> ConvertedBlock:
     return object.__new__(subclass(behaviour, native))

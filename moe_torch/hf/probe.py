@@ -75,7 +75,7 @@ def _probe(block: nn.Module, family: Family) -> tuple[type[ConvertedBlock], Fami
     expected = [_run(reference, reference, x, training) for training in (False, True)]
     for kind, described in _candidates(reference, family, expected[0]):
         trial = described._replace(native=type(reference))
-        ours = kind(reference, trial, share_experts(replica.experts))
+        ours = _class_of(kind, trial)(reference, trial, share_experts(replica.experts))
         ours._adopt(RoutingPolicy(Rules(**family.scoring), router))
         try:
             actual = [_run(ours, reference, x, training) for training in (False, True)]
@@ -84,8 +84,13 @@ def _probe(block: nn.Module, family: Family) -> tuple[type[ConvertedBlock], Fami
                 raise
             continue
         if _agree(actual, expected):
-            return (kind if kind is ConvertedBlock else subclass(kind, family.native)), described
+            return _class_of(kind, family), described
     return None
+
+
+def _class_of(kind: type, family: Family) -> type[ConvertedBlock]:
+    native: type = family.native
+    return ConvertedBlock if kind is ConvertedBlock else subclass(kind, native)
 
 
 class _Pair(nn.Module):
@@ -127,7 +132,8 @@ def _run(block: nn.Module, native: nn.Module, x: Tensor, training: bool) -> Any:
 
 def _with_routing(block: nn.Module, replica: nn.Module, family: Family, x: Tensor) -> Family:
     """Add the options of ``route`` that come closest to the native router."""
-    router, seen = getattr(replica, family.gate), {}
+    router = getattr(replica, family.gate)
+    seen: dict[str, Any] = {}
     with (
         router.register_forward_hook(lambda _, args, output: seen.update(router=output)),
         replica.get_submodule("experts").register_forward_pre_hook(

@@ -1,7 +1,6 @@
 """A small copy of a native block, with random fp32 weights on the CPU, for conversion to try."""
 
 import math
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -34,7 +33,7 @@ def replica_of(block: nn.Module, family: Family, *, whole: bool) -> Any:
     return replica
 
 
-def kind_of(module: nn.Module) -> Hashable:
+def kind_of(module: nn.Module) -> tuple[Any, ...]:
     """Equal for blocks whose replicas are equal, so that one check serves all layers."""
     module = variants(module)[0]
     settings = {k: v for k, v in settings_of(module).items() if k not in ("layer_idx", "training")}
@@ -96,7 +95,7 @@ def _random(shape: tuple[int, ...]) -> Tensor:
     """Scales near 1, or matrices that keep the size of their input."""
     if len(shape) < 2:
         return torch.rand(shape, dtype=torch.float32) + 0.5
-    std = max(shape[-1], 1) ** -0.5
+    std = 1 / math.sqrt(max(shape[-1], 1))
     if math.prod(shape) <= _MOST_DRAWN:
         return torch.randn(shape, dtype=torch.float32) * std
     strides = [1 + 2 * position for position in reversed(range(len(shape)))]

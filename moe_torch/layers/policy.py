@@ -158,7 +158,7 @@ class GateOwner:
         raise NotImplementedError
 
     def _expert_rows(self, name: str) -> dict[str, Tensor]:
-        """The gate's tensors with a row for each expert; a ``ValueError`` if more depends on them."""
+        """The gate's tensors with a row for each expert, or a ``ValueError`` if it has others."""
         raise NotImplementedError
 
 

@@ -30,6 +30,7 @@ _SIZES = {
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 # What the rules above do not settle.
 _OVERRIDES = {
+    "bailing_hybrid": _HYBRID,
     "beam": {"mlp_layer_types": ["dense", "sparse"]},
     "dbrx": {
         "attn_config": {"rope_theta": 1e4, "kv_n_heads": 2, "clip_qkv": 8.0},
@@ -49,7 +50,9 @@ _OVERRIDES = {
     "nemotron_h": {"mamba_num_heads": 4, "n_groups": 2, "n_group": 4, "topk_group": 2},
     "qwen3_5_moe_text": _HYBRID,
     "qwen3_next": _HYBRID,
+    "qwen4_moe_text": _HYBRID,
     "qwen4_exp_text": {
+        **_HYBRID,
         "indexer_n_heads": 2,
         "indexer_kv_heads": 1,
         "indexer_budget": 8,
@@ -59,18 +62,27 @@ _OVERRIDES = {
 }
 
 
+def _source(model_type):
+    from transformers.models.auto.configuration_auto import model_type_to_module_name
+
+    folder = Path(transformers.__file__).parent / "models" / model_type_to_module_name(model_type)
+    return "".join(file.read_text("utf-8") for file in folder.glob("modeling_*.py"))
+
+
+def uses_experts_interface(family):
+    return "@use_experts_implementation" in _source(family)
+
+
 def _discover():
     """One model type for each causal LM class whose source has experts."""
-    from transformers.models.auto.configuration_auto import model_type_to_module_name
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    root, found = Path(transformers.__file__).parent / "models", {}
-    for model_type, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items():
-        folder = model_type_to_module_name(model_type)
-        source = "".join(f.read_text("utf-8") for f in (root / folder).glob("modeling_*.py"))
-        if name.endswith("ForCausalLM") and re.search(r"self\.\w*experts = \w+\(", source):
-            found[name] = getattr(transformers, name).config_class.model_type, name
-    return dict(sorted(found.values()))
+    found = {
+        getattr(transformers, name).config_class.model_type: name
+        for model_type, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items()
+        if name.endswith("ForCausalLM") and re.search(r"self\.\w*experts = ", _source(model_type))
+    }
+    return dict(sorted(found.items()))
 
 
 FOUND = _discover()
