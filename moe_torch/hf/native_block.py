@@ -32,7 +32,7 @@ class _NativeSubclass(ConvertedBlock):
         state = self.__getstate__()  # type: ignore[no-untyped-call]
         return _blank, (self._behaviour, self._family.native), state
 
-    def _dispatch(self, x: Tensor, routing: Routing, max_rows: int | None) -> Tensor:
+    def _routed(self, x: Tensor, routing: Routing, max_rows: int | None) -> Tensor:
         y, _ = self._dispatcher(x, routing, self._run_experts, max_rows, None)
         return y
 
@@ -63,7 +63,7 @@ class InputScalingBlock(_NativeSubclass):
         # Each slot has an input of its own, so it travels as a token.
         rows = (x[:, None] * weights.reshape(len(x), slots, 1).to(x.dtype)).flatten(0, 1)
         indices = indices.reshape(-1, 1)
-        routed = self._dispatch(rows, Routing((indices >= 0).to(x.dtype), indices), None)
+        routed = self._routed(rows, Routing((indices >= 0).to(x.dtype), indices), None)
         y = self._run_shared(x) + routed.view(len(x), slots, x.shape[1]).sum(1)
         count_with(y, weights)
         return y.view(hidden_states.shape) if self.return_gate_logits else y, logits
@@ -93,7 +93,7 @@ class _Call:
         # A capacity bounds the slots of each logit, and a block may merge several into an expert.
         is_bounded = self.logits.shape[-1] == block._stacked.num_experts
         flat = Routing(weights.reshape(shape), indices.reshape(shape))
-        y = block._dispatch(rows, flat, block._max_rows(rows) if is_bounded else None)
+        y = block._routed(rows, flat, block._max_rows(rows) if is_bounded else None)
         count_with(y, routing.weights)
         return y.view(x.shape).to(x.dtype)
 

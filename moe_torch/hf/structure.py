@@ -16,6 +16,8 @@ from moe_torch.layers.wrappers import unwrapped, variants
 
 _ROUTERS = ("gate", "router")
 _SHARED = ("shared_experts", "shared_expert", "shared_mlp")
+# JetMoE's and Doge's, which are found so that they can be refused by name.
+_OTHER_BLOCKS = ({"router", "input_linear"}, {"router_gate", "up_embed"})
 _BIASES = (BIAS_NAME, "expert_bias", "balancing_biases")
 
 
@@ -27,7 +29,7 @@ def is_block(module: nn.Module) -> bool:
     children = internals.children(module)
     if any(uses_interface(child) for child in module.children()):
         return True
-    return "experts" in children or {"router", "input_linear"} <= children.keys()
+    return "experts" in children or any(parts <= children.keys() for parts in _OTHER_BLOCKS)
 
 
 def is_in_vision_tower(block: nn.Module) -> bool:

@@ -37,6 +37,7 @@ _OVERRIDES = {
         "ffn_config": {"ffn_hidden_size": 12, "hidden_size": 16},
     },
     "deepseek_v4": {"mlp_layer_types": ["hash_moe", "moe"], "swiglu_limit": 0.7},
+    "doge": {"is_moe": True},
     "dots1": {"n_shared_experts": 1},
     "flint": {"mlp_only_layers": [0]},
     "gemma4_text": {"enable_moe_block": True},

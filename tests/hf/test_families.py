@@ -23,7 +23,7 @@ from tests.hf.models import assert_close, batch, gradients, transformers
 
 # The manual lists these exceptions.
 LATE = {family for family in ("aria_text", "longcat_flash") if not uses_experts_interface(family)}
-REFUSED = {"dbrx", "jetmoe"} | LATE
+REFUSED = {"dbrx", "doge", "jetmoe"} | LATE
 NO_REPLAY = {"inkling_text", "phimoe"}
 NO_BIAS = NO_REPLAY | {"kolibri1", "kolibri1_1"}
 
@@ -84,8 +84,8 @@ def test_logits_gradients_and_files_are_the_stock_models(family, tmp_path):
     assert_close(outputs[0].hidden_states, outputs[1].hidden_states)
     assert_close(gradients(ours), gradients(stock))
     assert files[0] == files[1]
-    logits = [run(m, output_router_logits=True).get("router_logits") for m in (ours, stock)]
-    assert_close(*logits)
+    inputs = {"input_ids": batch()["input_ids"], "use_cache": False, "output_router_logits": True}
+    assert_close(*(m.eval().model(**inputs).get("router_logits") for m in (ours, stock)))
 
 
 @families
