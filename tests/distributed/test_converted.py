@@ -11,7 +11,7 @@ from moe_torch.layers.ledger import Window
 from moe_torch.layers.policy import find_gates
 from tests.distributed.models import Setup, assert_same, gradients
 from tests.distributed.ranks import on_ranks
-from tests.hf.discovery import FOUND, build
+from tests.hf.discovery import FOUND, build, uses_experts_interface
 from tests.hf.models import assert_close, batch, tiny
 
 FAMILIES = {
@@ -81,9 +81,10 @@ KINDS = {
     "minimax_m2": None,
     "nemotron_h": None,
     "deepseek_v4": "has tid2eid, which cannot be renumbered",
-    "longcat_flash": "outputs that are not experts",
     "zaya": "outputs that are not experts",
 }
+if uses_experts_interface("longcat_flash"):
+    KINDS["longcat_flash"] = KINDS["zaya"]
 
 
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
@@ -93,6 +94,9 @@ def test_every_structure_trains_in_parallel_and_balances_or_is_refused(family, w
     stock, model = build(family).train(), build(family).train()
     for rank in range(2):
         (stock(**batch(rank), use_cache=False).loss / 2).backward()
+    for theirs, ours in zip(stock.parameters(), model.parameters(), strict=True):
+        if theirs.grad is None:  # Such as an attention's compressor, on so short a text.
+            theirs.requires_grad = ours.requires_grad = False
     setup, mine = Setup("ep2", wrapper), batch(dist.get_rank()) | {"use_cache": False}
     options = {"bias_rate": 0.0} if family == "ernie4_5_moe" else {}
     setup.parallelize(hf.replace_moe_layer(model, **options))
