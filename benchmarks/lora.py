@@ -1,6 +1,6 @@
 """Time LoRA on the experts: against frozen experts, and against PEFT's on a layer and on a model.
 
-Both sides start from the same adapters, and share the frozen weights. A step is forward, backward
+All sides start from the same adapters, and share the frozen weights. A step is forward, backward
 and AdamW. PEFT runs on ``grouped_mm``; ``--peer`` tries another backend of transformers.
 """
 
@@ -8,6 +8,7 @@ import argparse
 import copy
 import tempfile
 from functools import partial
+from itertools import pairwise
 
 import peft
 import torch
@@ -21,7 +22,7 @@ from twins import GRANITE, check_equal, twin
 from moe_torch import add_lora
 from moe_torch.cli.bench.cases import SHAPES, Case
 from moe_torch.cli.bench.measure import interleaved, peak_bytes, saved_bytes
-from moe_torch.hf import replace_moe_layer, save_lora
+from moe_torch.hf import accelerate_lora, replace_moe_layer, save_lora
 
 RANK, ALPHA = 8, 16
 
@@ -33,8 +34,12 @@ def adapted(stock):
             nn.init.normal_(parameter, std=0.02)
     with tempfile.TemporaryDirectory() as folder:
         save_lora(ours, folder)
-        theirs = peft.PeftModel.from_pretrained(stock, folder, is_trainable=True)
-    return {"PEFT": theirs.train(), "ours": ours.train()}
+        fast, theirs = (
+            peft.PeftModel.from_pretrained(base, folder, is_trainable=True)
+            for base in (twin(stock), stock)
+        )
+    models = {"PEFT": theirs, "accelerate_lora": accelerate_lora(fast), "add_lora": ours}
+    return {name: model.train() for name, model in models.items()}
 
 
 def compare(title, stock, loss_of, repeats, device):
@@ -55,13 +60,14 @@ def compare(title, stock, loss_of, repeats, device):
         # The layouts differ, so the gradients are compared by their sorted norms.
         norms = [grad.norm() for grad in torch.autograd.grad(results[name], trained)]
         results[name] = torch.stack(sorted(norms)), results[name].detach()
-    for actual, expected in zip(results["ours"], results["PEFT"], strict=True):
-        check_equal("ours", actual, expected)
+    for name, result in results.items():
+        for actual, expected in zip(result, results["PEFT"], strict=True):
+            check_equal(name, actual, expected)
 
     peaks = {name: peak_bytes(step, device) for name, step in steps.items()}
     times = interleaved(steps, repeats, device)
-    weights = sum(p.nbytes for p in models["ours"].parameters() if not p.requires_grad)
-    table = Table("", "PEFT", "ours", "PEFT / ours", title=title)
+    weights = sum(p.nbytes for p in models["add_lora"].parameters() if not p.requires_grad)
+    table = Table("", *models, "PEFT / acc.", "acc. / add_lora", title=title)
     table.caption = f"weights: {weights / 2**20:.0f} MiB; {torch.get_num_threads()} threads"
     rows = {
         "step, ms": (times, 1e-3),
@@ -71,7 +77,8 @@ def compare(title, stock, loss_of, repeats, device):
     for label, (values, unit) in rows.items():
         if all(values.values()):
             cells = [f"{value / unit:.1f}" for value in values.values()]
-            table.add_row(label, *cells, f"{values['PEFT'] / values['ours']:.2f}")
+            ratios = (f"{first / second:.2f}" for first, second in pairwise(values.values()))
+            table.add_row(label, *cells, *ratios)
     Console().print(table)
 
 

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from moe_torch import internals
+from moe_torch.hf.low_rank import peft_swaps_factors
 from moe_torch.hf.peft_switches import PeftSwitch, follow_peft, warn_of_peft_on_experts
 from moe_torch.hf.saving import check_stock_routing, read_tensors, write_tensors
 from moe_torch.layers.experts import SIDES, MLPExperts
@@ -71,6 +72,7 @@ def _write(model: nn.Module, path: str | os.PathLike[str], writes: bool = True) 
         for side, key in zip(present, _keys(name, len(present)), strict=True):
             sizes[f"{name}.{experts._names[SIDES.index(side)]}"] = adapter.sizes[side]
             a, b = (_whole(factor) for factor in adapter.pair(side))
+            a, b = (b.mT, a.mT) if _is_swapped(experts) else (a, b)
             tensors[f"{key}.lora_A.weight"] = a.flatten(0, 1)
             tensors[f"{key}.lora_B.weight"] = b.permute(1, 2, 0).flatten(1)
     _describe(config, sizes)
@@ -314,7 +316,7 @@ def _take(
     for (side, parameter), key in zip(targeted.items(), _keys(name, len(targeted)), strict=True):
         _check_layout(config, experts)
         size, count = _size(config, f"{name}.{parameter}"), experts.num_experts
-        outputs, inputs = matrix_shape(experts, side)
+        outputs, inputs = matrix_shape(experts, side)[:: -1 if _is_swapped(experts) else 1]
         shapes = {"A": (count * size.rank, inputs), "B": (outputs, size.rank * count)}
         for factor, shape in shapes.items():
             tensor = tensors.get(f"{key}.lora_{factor}.weight")
@@ -326,8 +328,14 @@ def _take(
                 )
         a, b = (tensors.pop(f"{key}.lora_{factor}.weight") for factor in shapes)
         b = b.unflatten(1, (size.rank, count)).permute(2, 0, 1)
-        loaded[side] = size, a.unflatten(0, (count, size.rank)), b
+        a = a.unflatten(0, (count, size.rank))
+        loaded[side] = (size, b.mT, a.mT) if _is_swapped(experts) else (size, a, b)
     return loaded
+
+
+def _is_swapped(experts: MLPExperts) -> bool:
+    """Only experts that came from transformers; files of others have always had A on the input."""
+    return hasattr(experts, "is_transposed") and peft_swaps_factors(experts)
 
 
 def _check_layout(config: Mapping[str, Any], experts: MLPExperts) -> None:

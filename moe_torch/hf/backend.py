@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from moe_core import Routing
+from moe_torch.hf import private_api
 from moe_torch.hf.native import gating_of, names_of, projections_of
 from moe_torch.layers.experts import Factors, adapted
 from moe_torch.ops.activations import WholeActivation
@@ -23,6 +23,7 @@ def register() -> None:
     ``replace_moe_layer`` gives it our experts.
 
     Example:
+        >>> import torch
         >>> from transformers import AutoConfig, AutoModel
         >>> register()
         >>> sizes = dict(hidden_size=32, intermediate_size=8, num_hidden_layers=1, vocab_size=9)
@@ -55,14 +56,7 @@ def experts_forward(
 
 def _spec(module: Any) -> Spec:
     """A gate that we do not know, and a norm, stay the module's own."""
-    activation, interleaved = gating_of(module) or (WholeActivation(module._apply_gate), False)
+    gating = gating_of(module) or (WholeActivation(private_api.gate_function(module)), False)
     normed = getattr(module, "has_post_expert_norm", False)
-    epilogue = partial(_normalize, module) if normed else None
-    return Spec(activation, module.has_gate, interleaved, epilogue=epilogue)
-
-
-def _normalize(module: Any, rows: Tensor, counts: Tensor) -> Tensor:
-    positions = torch.arange(rows.shape[0], device=rows.device)
-    owners = torch.bucketize(positions, counts.cumsum(0), right=True)
-    normed: Tensor = module._apply_post_expert_norm(rows, owners.clamp(max=counts.shape[0] - 1))
-    return normed
+    epilogue = partial(private_api.normalize_outputs, module) if normed else None
+    return Spec(gating[0], module.has_gate, gating[1], epilogue=epilogue)

@@ -6,7 +6,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from moe_torch.hf import private_api
-from moe_torch.hf.backend import _normalize
 from moe_torch.hf.copies import empty_copy
 from moe_torch.hf.native import gating_of, layout_of, projections_of
 from moe_torch.layers.experts import MLPExperts
@@ -49,7 +48,7 @@ def share_experts(native: Any) -> MLPExperts:
         if has_tensors(child):
             experts.add_module(name, child)
     if getattr(native, "has_post_expert_norm", False):
-        experts._epilogue = partial(_normalize, weightless)
+        experts._epilogue = partial(private_api.normalize_outputs, weightless)
     vars(experts)["is_transposed"] = getattr(native, "is_transposed", False)  # PEFT reads it.
     private_api.copy_initialized(native, experts)
     return experts.train(native.training)

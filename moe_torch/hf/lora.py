@@ -6,8 +6,9 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from moe_torch.hf import private_api
 from moe_torch.hf.backend import register
-from moe_torch.hf.low_rank import is_plain, low_rank_side, use_our_backend
+from moe_torch.hf.low_rank import is_plain, low_rank_side
 from moe_torch.hf.native import uses_interface
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -57,7 +58,7 @@ def accelerate_experts(model: nn.Module) -> bool:
     for name, layer in layers.items():
         experts, parameter = layer.get_base_layer(), peft_internals.adapted_parameter(layer) or ""
         if is_plain(getattr(experts, parameter)) and uses_interface(experts):
-            use_our_backend(experts)
+            private_api.set_implementation(experts, "moe_torch")
         if low_rank_side(experts, parameter) is None or not peft_internals.accelerate(layer):
             slow.append(f"{name} ({type(experts).__name__}.{parameter})")
     if slow:

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from moe_torch.hf import private_api
 from moe_torch.hf.native import names_of, uses_interface
 from moe_torch.layers.experts import SIDES, MLPExperts
 
@@ -12,7 +13,7 @@ def low_rank_side(experts: Any, parameter: str) -> str | None:
     """The side that ``parameter`` is, if these experts now take factors for it."""
     if isinstance(experts, MLPExperts):
         names = experts._names
-    elif uses_interface(experts) and experts.config._experts_implementation == "moe_torch":
+    elif uses_interface(experts) and private_api.implementation_of(experts) == "moe_torch":
         names = names_of(experts)
     else:
         return None
@@ -25,5 +26,14 @@ def is_plain(weight: Any) -> bool:
     return type(weight) is nn.Parameter and weight.is_floating_point() and weight.element_size() > 1
 
 
-def use_our_backend(experts: Any) -> None:
-    experts.config._experts_implementation = "moe_torch"
+def is_transposed(experts: Any) -> bool:
+    """Whether the matrices are stored as ``[in, out]``."""
+    return bool(experts.transposed if isinstance(experts, MLPExperts) else experts.is_transposed)
+
+
+def peft_swaps_factors(experts: Any) -> bool:
+    """PEFT takes matrices for ``[out, in]`` unless a flag says otherwise, and Llama 4 has none.
+
+    Its A then lies on the output's side.
+    """
+    return is_transposed(experts) != bool(getattr(experts, "is_transposed", False))

@@ -6,7 +6,6 @@ around the layer. transformers' own checkpoint can lie inside the layer's hooks,
 mask as well. Either way a recomputation sees its own batch's mask.
 """
 
-import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 
 from moe_torch import internals
 from moe_torch.hf import private_api
+from moe_torch.layers.sequences import argument_names
 from moe_torch.layers.wrappers import unwrapped
 
 _KEYWORD = "moe_torch_mask"
@@ -109,14 +109,18 @@ def connect(decoder: nn.Module, stacks: tuple[str, ...], owners: list[nn.Module]
     carrier = next(iter(_carriers(decoder)), None)
     if carrier is None:
         carrier = MaskCarrier(stacks)
-        decoder.register_forward_pre_hook(partial(carrier.send, _names(decoder)), with_kwargs=True)
+        decoder.register_forward_pre_hook(
+            partial(carrier.send, argument_names(type(decoder).forward)), with_kwargs=True
+        )
         decoder.register_forward_hook(carrier.finish)
     for layer in (layer for stack in stacks for layer in getattr(decoder, stack)):
         if carrier not in _carriers(layer):
             layer.register_forward_pre_hook(carrier.receive, with_kwargs=True)
     for owner in owners:
         if carrier not in _carriers(owner):
-            owner.register_forward_pre_hook(partial(carrier.note, _names(owner)), with_kwargs=True)
+            owner.register_forward_pre_hook(
+                partial(carrier.note, argument_names(type(owner).forward)), with_kwargs=True
+            )
             owner.register_forward_hook(carrier.forget)
     return carrier
 
@@ -124,10 +128,6 @@ def connect(decoder: nn.Module, stacks: tuple[str, ...], owners: list[nn.Module]
 def _carriers(module: nn.Module) -> list[MaskCarrier]:
     holders = (getattr(hook, "__self__", None) for hook in internals.hooks_of(module))
     return [holder for holder in holders if isinstance(holder, MaskCarrier)]
-
-
-def _names(model: nn.Module) -> tuple[str, ...]:
-    return tuple(inspect.signature(type(model).forward).parameters)[1:]
 
 
 def _tokens(given: dict[str, Any]) -> Tensor | None:

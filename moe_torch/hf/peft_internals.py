@@ -13,7 +13,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
 
-from moe_torch.hf.low_rank import low_rank_side
+from moe_torch.hf.low_rank import low_rank_side, peft_swaps_factors
 from moe_torch.layers.experts import Factors
 
 
@@ -39,6 +39,8 @@ class ParamWrapper(lora.ParamWrapper):
         b: Any = self.lora_B[name].weight
         a = a.unflatten(0, (self.num_experts, -1))
         b = b.unflatten(1, (-1, self.num_experts)).permute(2, 0, 1)
+        if peft_swaps_factors(self.get_base_layer()):
+            a, b = b.mT, a.mT
         return Factors(side, a, b, self.scaling[name])
 
 

@@ -1,4 +1,4 @@
-"""The private parts of transformers and accelerate that conversion needs.
+"""The private parts of transformers and accelerate that we need.
 
 ``tests/hf/test_private_api.py`` tests them.
 """
@@ -7,6 +7,7 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 # Experts.
@@ -26,6 +27,24 @@ def has_default_gate(experts: nn.Module) -> bool:
 
 def has_replaced_gate(experts: nn.Module) -> bool:
     return "_apply_gate" in vars(experts)
+
+
+def normalize_outputs(experts: Any, rows: Tensor, counts: Tensor) -> Tensor:
+    """Apply the norm that some experts have after their second projection, to rows in order."""
+    positions = torch.arange(rows.shape[0], device=rows.device)
+    owners = torch.bucketize(positions, counts.cumsum(0), right=True)
+    normed: Tensor = experts._apply_post_expert_norm(rows, owners.clamp(max=counts.shape[0] - 1))
+    return normed
+
+
+def implementation_of(experts: Any) -> str:
+    name: str = experts.config._experts_implementation
+    return name
+
+
+def set_implementation(experts: Any, name: str) -> None:
+    """For all experts that share this one's config. The public switch needs a whole model."""
+    experts.config._experts_implementation = name
 
 
 def run_eagerly(experts: Any) -> None:

@@ -16,7 +16,7 @@ from moe_torch.hf.native import uses_interface
 from moe_torch.hf.saving import check_stock_routing, read_tensors, write_tensors
 from moe_torch.layers.experts import MLPExperts
 from moe_torch.layers.lora import FROZEN, LowRankAdapter
-from moe_torch.layers.policy import BIAS_NAME, RoutingPolicy, find_gates, policy_of
+from moe_torch.layers.policy import BIAS_NAME, find_biases, find_gates, policy_of
 from moe_torch.training.aux_loss import with_aux_loss
 from moe_torch.training.bias import update_bias
 from moe_torch.training.stats import routing_stats
@@ -190,12 +190,8 @@ def _has_routers(model: nn.Module) -> bool:
     return any(policy_of(module) is not None for module in model.modules())
 
 
-def _gates(model: nn.Module) -> dict[str, tuple[nn.Module, RoutingPolicy]]:
-    return find_gates(model) if _has_routers(model) else {}
-
-
 def _is_balanced(model: nn.Module) -> bool:
-    rules = [policy.rules for _, policy in _gates(model).values()]
+    rules = [policy.rules for m in model.modules() if (policy := policy_of(m)) is not None]
     return any(r.balance_coef or r.bias_rate is not None or r.policy != "top_k" for r in rules)
 
 
@@ -210,11 +206,8 @@ def _saves_adapters(model: nn.Module) -> bool:
 
 
 def _biases(model: nn.Module) -> dict[str, Tensor]:
-    return {
-        f"{name}.{BIAS_NAME}": getattr(gate, BIAS_NAME)
-        for name, (gate, policy) in _gates(model).items()
-        if policy.rules.bias_rate is not None
-    }
+    biases = find_biases(model) if _has_routers(model) else {}
+    return {f"{name}.{BIAS_NAME}": bias for name, bias in biases.items()}
 
 
 def _own_state(model: nn.Module) -> dict[str, Tensor]:

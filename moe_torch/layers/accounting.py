@@ -11,7 +11,6 @@ from torch import Tensor
 
 from moe_core import checks
 from moe_torch.layers.ledger import Ledger, Tally
-from moe_torch.layers.repeats import as_in_first_run
 
 # A CUDA graph would replay what the Python did when it was captured.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
@@ -21,17 +20,21 @@ class Losses(NamedTuple):
     """A forward's auxiliary losses, with their coefficients applied."""
 
     local: Tensor | None = None
-    probs: Tensor | None = None  # The global balance loss's P, whose f is known only in backward,
-    router_weight: Tensor | None = None  # and a copy of the weight that gave it.
-    global_coef: float = 0.0
+    # The global balance loss's P, whose f is known only in backward: as it is trained, as it is
+    # reported, and a copy of the weight that gave it.
+    weighted_probs: Tensor | None = None
+    probs: Tensor | None = None
+    router_weight: Tensor | None = None
 
 
 def bias_of_first_run(bias: Tensor, ledger: Ledger, logits: Tensor) -> Tensor:
     """A copy of the selection bias: in a recomputation, as it was before any ``update_bias``."""
+    copy: Tensor
     if torch.compiler.is_compiling():
-        copy: Tensor = _bias_op(bias, ledger.key, logits.detach())
-        return copy
-    return _bias(bias, ledger.number)
+        copy = _bias_op(bias, ledger.key, logits.detach())
+    else:
+        copy = ledger.bias_of_first_run(bias)
+    return copy
 
 
 def account(
@@ -71,16 +74,10 @@ def count_with(y: Tensor, weights: Tensor) -> None:
         y.grad_fn.register_prehook(lambda _: ledger.count_in_backward(tally))
 
 
-def _bias(bias: Tensor, ledger: int) -> Tensor:
-    now = bias.clone()  # In both runs, as selective checkpointing matches their operations.
-    first: Tensor = as_in_first_run((ledger, "bias"), lambda: now)
-    return first
-
-
 def _differentiate(
     ledger: Ledger, tally: Tally, has_loss: bool, probs: Tensor | None, weight: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """The losses' scale, and the global one's gradient without its coefficient."""
+    """The losses' scale, and the gradient of the global one's weighted P."""
     ledger.count_in_backward(tally)
     scale = ledger.loss_scale(tally.losses) if has_loss else tally.losses.new_zeros(())
     if probs is None or weight is None:
@@ -89,22 +86,21 @@ def _differentiate(
 
 
 def _gradients(ctx: Any, grad: Tensor, scale: Tensor, slope: Tensor) -> tuple[Tensor | None, ...]:
-    d_probs = slope * ctx.coef if ctx.coef else None
-    return grad, scale if ctx.has_local else None, d_probs, None, None, None, None, None
+    return grad, scale if ctx.has_local else None, slope if ctx.has_global else None, *[None] * 5
 
 
 class _Account(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weights: Tensor, local: Tensor | None, *rest: Any) -> Tensor:
-        probs, ctx.weight, ctx.coef, slots, values, ctx.ledger = rest
+        _, ctx.probs, ctx.weight, slots, values, ctx.ledger = rest
         # Not saved tensors: the output's hook reads the tally, and none needs a recomputation.
-        ctx.probs = None if probs is None else probs.detach()
-        ctx.tally, ctx.has_local = Tally(slots, values), local is not None
+        ctx.tally = Tally(slots, values)
+        ctx.has_local, ctx.has_global = local is not None, ctx.probs is not None
         return weights.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        has_loss = ctx.has_local or ctx.probs is not None
+        has_loss = ctx.has_local or ctx.has_global
         found = _differentiate(ctx.ledger, ctx.tally, has_loss, ctx.probs, ctx.weight)
         return _gradients(ctx, grad, *found)
 
@@ -116,21 +112,22 @@ class _Account(torch.autograd.Function):
 class _CompiledAccount(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weights: Tensor, local: Tensor | None, *rest: Any) -> Tensor:
-        probs, weight, ctx.coef, slots, values, key = rest
-        ctx.has_local = local is not None
+        _, probs, weight, slots, values, key = rest
+        ctx.has_local, ctx.has_global = local is not None, probs is not None
         ctx.save_for_backward(key, slots, values, probs, weight)
         return weights.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        has_loss = ctx.has_local or ctx.coef != 0
+        has_loss = ctx.has_local or ctx.has_global
         return _gradients(ctx, *_backward_op(grad, has_loss, *ctx.saved_tensors))
 
 
 @torch.library.custom_op("moe_torch::bias_of_first_run", mutates_args=(), tags=_TAGS)
 def _bias_op(bias: Tensor, key: Tensor, logits: Tensor) -> Tensor:
     # It takes the logits so that the compiler cannot merge two calls of a layer.
-    return _bias(bias, int(key)).clone()
+    ledger = Ledger.find(key)
+    return (bias if ledger is None else ledger.bias_of_first_run(bias)).clone()
 
 
 @torch.library.custom_op("moe_torch::count", mutates_args=(), tags=_TAGS)

@@ -60,6 +60,9 @@ class Ledger(internals.CastAwareModule):
         self.dispatcher: Dispatcher = LocalDispatcher()
         self._step = StepCounts(num_experts, gate)
         self._warned = False
+        # Forwards under a checkpoint of unknown kind that are yet to be recomputed, and whether
+        # update_bias has run while there were any.
+        self._unseen, self._unseen_are_stale = 0, False
         self._register()
         self._move(torch.empty(0, device=device).device)
 
@@ -94,6 +97,34 @@ class Ledger(internals.CastAwareModule):
         self.counts.copy_(self.counts[:, order])
         self._step.renumber(order)
         self.numbering = zlib.crc32(f"{self.numbering} {old_of_new.tolist()}".encode())
+
+    def take_bias_counts(self) -> Tensor:
+        """For ``update_bias``: the slots since it last asked."""
+        counts = self.counts[Window.BIAS].clone()
+        self.counts[Window.BIAS].zero_()
+        self._unseen_are_stale = self._unseen > 0
+        return counts
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def bias_of_first_run(self, bias: Tensor) -> Tensor:
+        """A copy of the selection bias: in a recomputation, as it was in the forward."""
+        now = bias.clone()  # In both runs, as selective checkpointing matches their operations.
+
+        def first_run() -> Tensor:
+            if not internals.in_backward():
+                self._unseen += internals.in_unknown_checkpoint()
+            elif self._unseen_are_stale:
+                self._unseen, self._unseen_are_stale = 0, False
+                raise RuntimeError(
+                    "update_bias has run since a forward that is now being recomputed, by a kind "
+                    "of checkpoint that does not show which; call it after backward"
+                )
+            else:
+                self._unseen = max(self._unseen - 1, 0)
+            return now
+
+        first: Tensor = as_in_first_run((self.number, "bias"), first_run)
+        return first
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def count_in_forward(self, tally: Tally | None) -> None:
@@ -138,7 +169,7 @@ class Ledger(internals.CastAwareModule):
         is_first = self._step.add(counts, router_weight, sum_ranks)
         slope = probs.shape[0] * shares(self._step.counts, probs.dtype)
         if is_first:
-            self.losses[0] += (slope * probs.detach()).sum()
+            self.losses[0] += (slope * probs).sum()
         return slope
 
     def _add(self, tally: Tally) -> None:

@@ -107,8 +107,6 @@ class RoutingPolicy(nn.Module):
         self, logits: Tensor, bias: Tensor | None, mask: Tensor | None, native: Routing | None
     ) -> Routing:
         replayed = self.recorder.replayed(logits)
-        if replayed is not None and self.cannot_replay is not None:
-            raise ValueError(f"replay_routing cannot work here: {self.cannot_replay}")
         if native is None or self.rules.perturbs(self.training):
             return self.rules.choose(logits, bias, mask, self.training, replayed)
         if mask is not None:
@@ -138,9 +136,9 @@ class RoutingPolicy(nn.Module):
         local = rules.balance_coef * balance + rules.z_coef * z if has_local else None
         losses = Losses(local)
         if is_global:
-            weight = _trained_weights(gate)
+            probs = mean_scores(logits, rules.score, mask)
             losses = Losses(
-                local, mean_scores(logits, rules.score, mask), weight, rules.balance_coef
+                local, rules.balance_coef * probs, probs.detach(), _trained_weights(gate)
             )
         values = torch.stack([balance, z, torch.ones_like(z)]).detach()
         return torch.stack([counts, counts, counts, left]), values, losses

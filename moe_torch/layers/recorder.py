@@ -12,8 +12,7 @@ from torch.nn import functional
 from moe_torch import internals
 from moe_torch.layers import sequences
 from moe_torch.layers.repeats import as_in_first_run
-
-UNRECORDED = -2
+from moe_torch.layers.rules import UNRECORDED
 
 
 class Recording:

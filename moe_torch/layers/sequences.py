@@ -89,7 +89,7 @@ def _sequences(tokens: Tensor) -> Iterator[_Sequence]:
 
 
 def _read(call: internals.Call, shape: torch.Size) -> Batch | None:
-    names = _argument_names(type(call.module).forward)
+    names = argument_names(type(call.module).forward)
     given = dict(zip(names, call.args, strict=False)) | call.kwargs
     ids, mask, positions = map(given.get, ("input_ids", "attention_mask", "position_ids"))
     # A part that is handed ids but not the model's own mask would see no padding.
@@ -108,5 +108,6 @@ def _read(call: internals.Call, shape: torch.Size) -> Batch | None:
 
 
 @functools.cache
-def _argument_names(forward: Callable[..., Any]) -> tuple[str, ...]:
+def argument_names(forward: Callable[..., Any]) -> tuple[str, ...]:
+    """Of a module class's ``forward``, after ``self``, in their order."""
     return tuple(inspect.signature(forward).parameters)[1:]

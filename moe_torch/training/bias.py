@@ -5,7 +5,6 @@ import torch.distributed as dist
 from torch import nn
 
 from moe_core import bias_update
-from moe_torch.layers.ledger import Window
 from moe_torch.layers.policy import find_biases, find_gates
 
 
@@ -40,8 +39,7 @@ def update_bias(model: nn.Module, *, group: "dist.ProcessGroup | None" = None) -
             "model has no balancing bias; pass bias_rate to Router or to replace_moe_layer"
         )
     for bias, ledger, rate in biased:
-        window = ledger.counts[Window.BIAS]
-        counts = window.to(bias.device, copy=True)
+        counts = ledger.take_bias_counts().to(bias.device)
         if group is None:
             counts = ledger.dispatcher.sum_counts(counts)
         else:
@@ -51,4 +49,3 @@ def update_bias(model: nn.Module, *, group: "dist.ProcessGroup | None" = None) -
             bias.copy_(updated)
         else:  # A converted model's own router lets the buffer be cast to half precision.
             bias.data = updated
-        window.zero_()

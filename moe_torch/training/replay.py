@@ -94,6 +94,8 @@ def _fit(
     replays, modules, tokens = [], set(model.modules()), record._tokens()
     for (name, indices), (layer, policy) in zip(recorded.items(), policies.items(), strict=True):
         rules = policy.rules
+        if policy.cannot_replay is not None:
+            raise ValueError(f"replay_routing cannot work on {layer!r}: {policy.cannot_replay}")
         here = Origin(rules.num_experts, policy.ledger.numbering)
         origin = record._origins.get(name, here)
         k = rules.num_experts if rules.policy == "expert_choice" else rules.top_k

@@ -209,7 +209,7 @@ def test_a_checkpoint_of_other_adapters_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (tiny, "no moe_torch router.*replace_moe_layer"),
+        (lambda: tiny("llama"), "no moe_torch router.*replace_moe_layer"),
         (lambda: on_attention(add_lora(converted(), 2, 4)), "frozen.*add_lora again"),
         (lambda: replace_moe_layer(tiny(output_router_logits=True)), "pass balance_coef"),
     ],

@@ -68,6 +68,29 @@ def test_a_compiled_checkpoint_refuses_a_bias_that_has_moved(mode):
         y.sum().backward()
 
 
+def test_a_checkpoint_of_unknown_kind_refuses_a_bias_that_has_moved():
+    layer, x = biased(), tokens(1)
+
+    def forward():
+        pending = [x]  # Recomputed when the first saved tensor is read.
+
+        def unpack(saved):
+            while pending:
+                layer(pending.pop())
+            return saved
+
+        with torch.autograd.graph.saved_tensors_hooks(torch.detach, unpack):
+            return layer(x).sum()
+
+    for _ in range(2):
+        forward().backward()
+        update_bias(layer)
+    y = forward()
+    update_bias(layer)
+    with pytest.raises(RuntimeError, match="call it after backward"):
+        y.backward()
+
+
 def test_the_bias_sums_microbatches_and_keeps_its_own_window():
     layer = biased()
     for x in (tokens(1, 1, 1), tokens(-1)):
