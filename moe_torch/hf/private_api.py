@@ -57,6 +57,16 @@ def run_eagerly(experts: Any) -> None:
 # Initialisation.
 
 
+def build_model(kind: Any, config: Any, **options: Any) -> Any:
+    """A model of exactly this class. The public ``from_config`` chooses a class by itself."""
+    return kind._from_config(config, **options)
+
+
+def attention_of(config: Any) -> str | None:
+    name: str | None = config._attn_implementation
+    return name
+
+
 def copy_initialized(source: nn.Module, target: nn.Module) -> None:
     """Without this mark, ``init_weights`` would overwrite weights that were loaded."""
     vars(target)["_is_hf_initialized"] = getattr(source, "_is_hf_initialized", False)

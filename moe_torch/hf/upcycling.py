@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_core import checks
+from moe_torch.hf import private_api
 from moe_torch.hf.convert import Options, replace_moe_layer
 from moe_torch.hf.families import stock_name
 
@@ -52,7 +53,8 @@ def upcycle(model: nn.Module, num_experts: int, top_k: int, **options: Unpack[Op
     kind, config = _sparse_form(dense, num_experts, top_k)
     with torch.device("meta"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Initializing zero-element")  # Qwen2's shared expert.
-        sparse = kind._from_config(config, attn_implementation=dense.config._attn_implementation)
+        attention = private_api.attention_of(dense.config)
+        sparse = private_api.build_model(kind, config, attn_implementation=attention)
     replace_moe_layer(sparse, **options)
 
     state = dense.state_dict()
@@ -104,7 +106,7 @@ def _sparse_form(dense: Any, num_experts: int, top_k: int) -> tuple[Any, Any]:
         raise ValueError(f"model is a {name}, and {target} has no such head; upcycle a CausalLM")
 
     with torch.device("meta"):
-        plain = type(dense)._from_config(copy.deepcopy(dense.config)).state_dict()
+        plain = private_api.build_model(type(dense), copy.deepcopy(dense.config)).state_dict()
     for key, tensor in dense.state_dict().items():
         if key not in plain or tensor.shape != plain[key].shape or re.search(r"mlp.*bias$", key):
             raise ValueError(
