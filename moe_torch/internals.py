@@ -137,6 +137,11 @@ def open_checkpoints() -> list[Any]:
     return found
 
 
+def may_be_checkpointed() -> bool:
+    """A quick False where neither of the two above could find anything."""
+    return in_backward() or in_function_forward() or bool(_saved_tensor_hooks())
+
+
 def in_unknown_checkpoint() -> bool:
     """Whether something may run this code again, and ``open_checkpoints`` cannot say what."""
     return (bool(_saved_tensor_hooks()) or in_function_forward()) and not open_checkpoints()
@@ -198,6 +203,8 @@ def reshape_without_view(fresh: Tensor, shape: Sequence[int]) -> Tensor:
 
     FSDP loses its hook on an output that is a view, once that is changed in place.
     """
+    if not fresh.requires_grad:
+        return fresh.reshape(shape)
     result: Tensor = torch.ops.aten._unsafe_view.default(fresh.contiguous(), list(shape))
     return result
 

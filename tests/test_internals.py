@@ -92,6 +92,7 @@ def test_wanted_gradients_follow_the_request():
         (internals.in_forward_mode, torch.autograd.forward_ad.dual_level),
         (internals.in_dispatch_mode, lambda: FlopCounterMode(display=False)),
         (internals.is_profiling, torch.profiler.profile),
+        (internals.may_be_checkpointed, torch.autograd.graph.save_on_cpu),
         (internals.in_unknown_checkpoint, torch.autograd.graph.save_on_cpu),
     ],
 )

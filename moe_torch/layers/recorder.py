@@ -168,7 +168,9 @@ class Recorder:
 
     def replayed(self, logits: Tensor) -> Tensor | None:
         """The indices that these logits must use, if any."""
-        if torch.compiler.is_compiling() and not self.has_replayed:
+        if not self.has_replayed and (
+            torch.compiler.is_compiling() or not internals.may_be_checkpointed()
+        ):
             return None
         indices: Tensor | None = self._replayed(logits)
         return indices

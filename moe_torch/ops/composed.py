@@ -10,7 +10,7 @@ from moe_torch.ops.activations import activate
 from moe_torch.ops.grouped import grouped_linear
 from moe_torch.ops.projection import Projection
 from moe_torch.ops.spec import Spec
-from moe_torch.ops.tensors import checkpointed
+from moe_torch.ops.tensors import checkpointed, rows_needed
 
 
 def composed_mlp(
@@ -19,11 +19,11 @@ def composed_mlp(
     up: Projection,
     down: Projection,
     spec: Spec,
-    rows: int,
+    max_rows: int | None,
     dropout_factors: Tensor | None = None,
 ) -> Tensor:
     """Permute, project, activate, project and combine. ``dropout_factors`` replaces the draw."""
-    up, down = up.to(x.dtype), down.to(x.dtype)
+    rows, up, down = rows_needed(routing.indices, max_rows), up.to(x.dtype), down.to(x.dtype)
 
     def run(x: Tensor, weights: Tensor, indices: Tensor) -> Tensor:
         permutation = sort_by_expert(indices, up.data.shape[0])

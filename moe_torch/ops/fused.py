@@ -19,7 +19,7 @@ from moe_torch.ops.composed import composed_mlp
 from moe_torch.ops.projection import Projection, ProjectionGradients
 from moe_torch.ops.selection import select_backend
 from moe_torch.ops.spec import Spec
-from moe_torch.ops.tensors import no_autocast
+from moe_torch.ops.tensors import no_autocast, rows_needed
 from moe_torch.ops.torch_backend import decoding
 
 _FIELDS = ProjectionGradients._fields
@@ -28,7 +28,7 @@ _WAY_OUT = "pass fused=False to expert_mlp or MLPExperts, or set layer.experts.f
 
 
 def fused_mlp(
-    x: Tensor, routing: Routing, up: Projection, down: Projection, spec: Spec, rows: int
+    x: Tensor, routing: Routing, up: Projection, down: Projection, spec: Spec, max_rows: int | None
 ) -> Tensor:
     """Run checked and flattened arguments, in the dtype of ``x``."""
     weights, indices = routing
@@ -37,7 +37,10 @@ def fused_mlp(
     if internals.in_forward_mode():
         _refuse_tangents(*_flatten(operands)[0])
     elif spec.backend != "triton" and decoding.suits(operands, indices):
+        if max_rows is not None:
+            rows_needed(indices, max_rows)  # For its error.
         return decoding.decode(operands, indices)
+    rows = rows_needed(indices, max_rows)
     tensors, layout = _flatten(Operands(x, weights, up.to(x.dtype), down.to(x.dtype), step))
     seed = torch.randint(2**62, (), device=x.device) if step.dropout else None
     learning = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)

@@ -2,7 +2,6 @@
 
 import math
 
-import torch
 from torch import Tensor
 
 from moe_core import Routing, checks
@@ -84,12 +83,11 @@ def run_experts(
 ) -> Tensor:
     """The one way to the experts, for projections that are known to suit ``x[..., H]``."""
     routing = _checked_routing(routing, x, up.data.shape[0])
-    rows = _rows_needed(routing.indices, max_rows)
     dtype, flat = compute_dtype(x), (routing.indices.shape[0], x.shape[-1])
     tokens = (x if x.shape == flat else x.reshape(flat)).to(dtype)
     fusable = spec.fused and is_fusable(spec.activation) and spec.epilogue is None
     path = fused_mlp if fusable else composed_mlp
-    return shaped(path(tokens, routing, up, down, spec, rows), x.shape)
+    return shaped(path(tokens, routing, up, down, spec, max_rows), x.shape)
 
 
 def check_projections(
@@ -137,17 +135,3 @@ def _checked_routing(routing: Routing, x: Tensor, num_experts: int) -> Routing:
     checks.check_device("routing", indices, "x", x)
     indices = checks.checked_indices(indices, num_experts, "routing.indices")
     return Routing(weights.to(checks.wide_dtype(x.dtype)), indices)
-
-
-def _rows_needed(indices: Tensor, max_rows: int | None) -> int:
-    """The tightest bound on the filled slots that costs no wait for a device."""
-    rows: int = indices.numel()
-    if max_rows is not None:
-        checks.check_int("max_rows", max_rows, 0)
-        rows = min(rows, max_rows)
-    if not checks.is_readable(indices):
-        return rows
-    filled = int(torch.count_nonzero(indices + 1))
-    if filled > rows:
-        raise ValueError(f"{filled} slots are filled, but max_rows leaves only {rows} rows")
-    return filled

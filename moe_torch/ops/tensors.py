@@ -60,3 +60,17 @@ def checkpointed(function: Callable[..., Tensor], *args: Any) -> Tensor:
 def no_autocast(x: Tensor) -> torch.autocast:
     """Switch autocast off on the device of ``x``."""
     return torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False)
+
+
+def rows_needed(indices: Tensor, max_rows: int | None) -> int:
+    """The tightest bound on the filled slots that costs no wait for a device."""
+    rows: int = indices.numel()
+    if max_rows is not None:
+        checks.check_int("max_rows", max_rows, 0)
+        rows = min(rows, max_rows)
+    if not checks.is_readable(indices):
+        return rows
+    filled = int(torch.count_nonzero(indices + 1))
+    if filled > rows:
+        raise ValueError(f"{filled} slots are filled, but max_rows leaves only {rows} rows")
+    return filled
