@@ -1,14 +1,12 @@
 """Expert adapters in PEFT's format: what ``target_parameters`` saves and loads."""
 
-import inspect
 import json
 import math
 import os
 import re
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,7 +14,7 @@ from torch import Tensor, nn
 
 from moe_torch import internals
 from moe_torch.hf.low_rank import peft_swaps_factors
-from moe_torch.hf.peft_switches import PeftSwitch, follow_peft, warn_of_peft_on_experts
+from moe_torch.hf.peft_switches import owners_of
 from moe_torch.hf.saving import check_stock_routing, read_tensors, write_tensors
 from moe_torch.layers.experts import SIDES, MLPExperts
 from moe_torch.layers.lora import (
@@ -29,11 +27,11 @@ from moe_torch.layers.lora import (
     train_only_adapters,
 )
 
-Model = TypeVar("Model", bound=nn.Module)
 # For each side of one layer's experts: its size, A[E, r, in] and B[E, out, r].
 _Loaded = dict[str, tuple[Size, Tensor, Tensor]]
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+EXPERTS_FOLDER = "experts"  # Holds ours, beside an adapter of PEFT's that does not.
 _PREFIX = "base_model.model."
 
 
@@ -51,19 +49,23 @@ def save_lora(
         allow_stock_mismatch: Save although PEFT's model would route differently, as it would
             without a balancing bias that training has moved.
     """
-    model = _unwrapped(model)
+    model = unwrapped(model)
     adapted = find_adapters(model)
     if not adapted:
         raise ValueError(f"model ({type(model).__name__}) has no expert adapters; see add_lora")
     if not allow_stock_mismatch:
         check_stock_routing(model, with_buffers=False)
-    _write(
-        model, path, not dist.is_available() or not dist.is_initialized() or dist.get_rank() == 0
-    )
+    is_first = not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
+    write_lora(model, path, {}, is_first)
 
 
-def _write(model: nn.Module, path: str | os.PathLike[str], writes: bool = True) -> None:
-    """A rank that does not write still helps to gather sharded adapters."""
+def write_lora(
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    values: Mapping[Tensor, Tensor],
+    writes: bool = True,
+) -> None:
+    """``values`` stand in for parameters. A rank that does not write still helps to gather them."""
     config, tensors = _peft_part(model)
     sizes: dict[str, Size] = {}
     for name, (experts, adapter) in find_adapters(model).items():
@@ -71,7 +73,7 @@ def _write(model: nn.Module, path: str | os.PathLike[str], writes: bool = True) 
         present = [side for side in SIDES if side in adapter.sizes]
         for side, key in zip(present, _keys(name, len(present)), strict=True):
             sizes[f"{name}.{experts._names[SIDES.index(side)]}"] = adapter.sizes[side]
-            a, b = (_whole(factor) for factor in adapter.pair(side))
+            a, b = (_whole(values.get(factor, factor)) for factor in adapter.pair(side))
             a, b = (b.mT, a.mT) if _is_swapped(experts) else (a, b)
             tensors[f"{key}.lora_A.weight"] = a.flatten(0, 1)
             tensors[f"{key}.lora_B.weight"] = b.permute(1, 2, 0).flatten(1)
@@ -83,21 +85,9 @@ def _write(model: nn.Module, path: str | os.PathLike[str], writes: bool = True) 
     Path(path, _CONFIG).write_text(text, encoding="utf-8")
 
 
-def load_lora(model: Model, path: str | os.PathLike[str]) -> Model:
-    """Read adapters from a folder that ``save_lora`` or PEFT wrote, in place.
-
-    Experts without adapters get them, and the model is then frozen as by ``add_lora``. Adapters
-    that exist are overwritten, so an optimizer stays valid.
-
-    Args:
-        model: Converted, and not yet sharded. If the folder also adapts other modules, a
-            ``PeftModel`` with adapters on those.
-        path: The folder.
-
-    Raises:
-        ValueError: The folder does not fit the model. Nothing has changed.
-    """
-    inner = _unwrapped(model)
+def read_lora(model: nn.Module, path: str | os.PathLike[str]) -> bool:
+    """``load_lora``. Returns whether any experts had no adapter before."""
+    inner = unwrapped(model)
     found = find_experts(inner)
     for name, experts in found.items():
         check_whole(name, experts, "call load_lora before parallelize or FSDP")
@@ -128,53 +118,7 @@ def load_lora(model: Model, path: str | os.PathLike[str]) -> Model:
                     parameter.copy_(values)
     if fresh:
         train_only_adapters(inner)
-        join_peft(inner, "load_lora")
-    return model
-
-
-def join_peft(model: nn.Module, call: str) -> None:
-    """After adapters were added: if PEFT has some too, let its switches and saving cover ours."""
-    model = _unwrapped(model)
-    warn_of_peft_on_experts(model, call)
-    follow_peft(model)
-    if is_peft_model(model):
-        vars(model)["save_pretrained"] = _SaveWithExperts(model)
-
-
-class _SaveWithExperts:
-    """Takes the place of ``save_pretrained`` on one ``PeftModel``."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self.model: Any = model
-
-    def __call__(self, save_directory: str, *args: Any, **kwargs: Any) -> None:
-        model, save = self.model, type(self.model).save_pretrained
-        given = inspect.signature(save).bind(model, save_directory, *args, **kwargs).arguments
-        adapted = find_adapters(model)
-        for name, (experts, _) in adapted.items():
-            check_whole(name, experts, "call moe_torch.hf.save_lora(model, path) on every rank")
-        save(model, save_directory, *args, **kwargs)
-        owners = _owners(model) or model.active_adapters
-        selected = given.get("selected_adapters") or owners
-        if not (adapted and given.get("is_main_process", True) and set(owners) & set(selected)):
-            return
-        if fits_one_adapter(model):
-            folder = Path(save_directory, "" if owners[0] == "default" else owners[0])
-            (folder / "adapter_model.bin").unlink(missing_ok=True)  # It lacks the experts.
-            _write(model, folder)
-            return
-        _write(model.get_base_model(), folder := Path(save_directory, "experts"))
-        warnings.warn(
-            f"the experts' adapters cannot share a file with this PEFT adapter, so they are in "
-            f"{folder}, as save_lora writes them; load them with moe_torch.hf.load_lora",
-            stacklevel=2,
-        )
-
-
-def _owners(model: nn.Module) -> list[str]:
-    """The names of the PEFT adapters that the experts' belong to."""
-    switches = (getattr(module, "switch", None) for module in model.modules())
-    return next((switch.names for switch in switches if isinstance(switch, PeftSwitch)), [])
+    return bool(fresh)
 
 
 def is_peft_model(model: nn.Module) -> bool:
@@ -193,12 +137,12 @@ def fits_one_adapter(model: Any) -> bool:
     configs = [model.peft_config[name].to_dict() for name in model.active_adapters]
     if len(configs) != 1 or configs[0]["peft_type"] != "LORA":
         return False
-    if _owners(model) not in ([], model.active_adapters):
+    if owners_of(model) not in ([], model.active_adapters):
         return False
     return not any(configs[0].get(key) for key in ("use_dora", "lora_bias", "target_parameters"))
 
 
-def _unwrapped(model: nn.Module) -> nn.Module:
+def unwrapped(model: nn.Module) -> nn.Module:
     while isinstance(model, nn.Module):
         if isinstance(model, nn.parallel.DistributedDataParallel):
             model = model.module

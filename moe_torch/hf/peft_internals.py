@@ -13,6 +13,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
 
+from moe_torch import internals
 from moe_torch.hf.low_rank import low_rank_side, peft_swaps_factors
 from moe_torch.layers.experts import Factors
 
@@ -70,7 +71,17 @@ def accelerate(layer: Any) -> bool:
 
 def is_on(layer: Any, names: Sequence[str]) -> bool:
     """Whether one of these adapters is active and enabled."""
-    return not layer.disable_adapters and any(name in layer.active_adapters for name in names)
+    # While a call has adapter_names=, a hook on each layer holds them.
+    hooks = (getattr(hook, "keywords", {}) for hook in internals.hooks_of(layer))
+    by_row = next((given["adapter_names"] for given in hooks if "adapter_names" in given), None)
+    if by_row is None:
+        return not layer.disable_adapters and any(name in layer.active_adapters for name in names)
+    if len(answers := {name in names for name in by_row}) > 1:
+        raise ValueError(
+            "adapter_names mixes rows with and without the adapters of add_lora, which act on a "
+            "whole batch; run those rows apart"
+        )
+    return any(answers)
 
 
 class UnloadHook(nn.Module):

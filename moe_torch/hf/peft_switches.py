@@ -32,6 +32,12 @@ class PeftSwitch:
                 remove_adapter(experts)
 
 
+def owners_of(model: nn.Module) -> list[str]:
+    """The names of the PEFT adapters that the experts' belong to."""
+    switches = (getattr(module, "switch", None) for module in model.modules())
+    return next((switch.names for switch in switches if isinstance(switch, PeftSwitch)), [])
+
+
 def warn_of_peft_on_experts(model: nn.Module, call: str) -> None:
     layers = peft_on_experts(model)
     if doubled := [n for n, m in layers.items() if isinstance(m.get_base_layer(), MLPExperts)]:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from moe_torch.hf.block import ConvertedBlock
 
 _VERSION_KEY, _VERSION = "moe_torch_format", 1
+_SAVE_ANYWAY = "pass allow_stock_mismatch=True to save it all the same"
 
 
 class GuardedSave:
@@ -29,7 +30,9 @@ class GuardedSave:
         return type(self.model).save_pretrained(self.model, *args, **kwargs)  # type: ignore[attr-defined]
 
 
-def check_stock_routing(model: nn.Module, *, with_buffers: bool) -> None:
+def check_stock_routing(
+    model: nn.Module, *, with_buffers: bool, way_out: str = _SAVE_ANYWAY
+) -> None:
     """Raise if stock transformers would route differently, given the saved buffers or not."""
     for name, block in _blocks(model):
         rules = block._policy.rules
@@ -42,7 +45,7 @@ def check_stock_routing(model: nn.Module, *, with_buffers: bool) -> None:
         for cause in (cause for cause, present in causes.items() if present):
             raise ValueError(
                 f"{name} has {cause}, so stock transformers would load what is saved and then "
-                "route differently; pass allow_stock_mismatch=True to save it all the same"
+                f"route differently; {way_out}"
             )
 
 

@@ -10,7 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from moe_core import scale_gradient
-from moe_torch.hf.adapters import fits_one_adapter, has_peft_adapter, is_peft_model, save_lora
+from moe_torch.hf.adapters import (
+    EXPERTS_FOLDER,
+    fits_one_adapter,
+    has_peft_adapter,
+    is_peft_model,
+    save_lora,
+)
 from moe_torch.hf.lora import accelerate_experts
 from moe_torch.hf.native import uses_interface
 from moe_torch.hf.saving import check_stock_routing, read_tensors, write_tensors
@@ -126,7 +132,7 @@ class _Attachment:
                 return
             if _saves_adapters(model):
                 base = model.get_base_model() if is_peft_model(model) else model
-                save_lora(base, Path(folder, "experts"), allow_stock_mismatch=True)
+                save_lora(base, Path(folder, EXPERTS_FOLDER), allow_stock_mismatch=True)
             if _internal_call and not is_peft_model(model):
                 # Resuming reads keys as they are, and would skip those of the original format.
                 kwargs["save_original_format"] = False
@@ -232,6 +238,15 @@ def _check(trainer: Any) -> None:
             "config.output_router_logits asks for a balance loss, which attach replaces with the "
             "layers' own, and they have none; pass balance_coef or bias_rate to "
             "replace_moe_layer, or set config.output_router_logits = False"
+        )
+    # DPO, GRPO and their kin take the model without its adapters for their reference.
+    has_reference = getattr(trainer, "beta", 0) and getattr(trainer, "ref_model", model) is None
+    has_reference = has_reference and not getattr(trainer.args, "precompute_ref_log_probs", False)
+    policies = (policy_of(module) for module in model.modules())
+    if has_reference and any(policy is not None and policy.rules.bias_rate for policy in policies):
+        raise ValueError(
+            "bias_rate would also move the routing of this trainer's reference model, which shares "
+            "the routers; balance with balance_coef instead"
         )
     for module in model.modules():
         if isinstance(module, LowRankAdapter) and not any(

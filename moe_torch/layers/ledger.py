@@ -88,8 +88,8 @@ class Ledger(internals.CastAwareModule):
 
     def watch(self, gate: nn.Module) -> None:
         """Tell optimizer steps apart by this module, which PEFT may have put around the first."""
-        if self._step.gate is not gate:
-            self._step.gate = gate
+        if self._step.gate() is not gate:
+            self._step.gate = weakref.ref(gate)
 
     def renumber(self, old_of_new: Tensor) -> None:
         """Follow a permutation of the experts."""

@@ -221,19 +221,18 @@ def _find(model: nn.Module) -> dict[str, tuple[nn.Module | None, nn.Module, Rout
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     found, seen = {}, set()
-
-    def visit(name: str, module: nn.Module, parent: nn.Module | None) -> None:
+    pending: list[tuple[str, nn.Module, nn.Module | None]] = [("", model, None)]
+    while pending:
+        name, module, parent = pending.pop()
         if (module := unwrapped(module)) in seen:
-            return
+            continue
         seen.add(module)
         if isinstance(module, GateOwner):
             module._link_policy()
         if (policy := policy_of(module)) is not None:
             found[name] = (parent, module, policy)
-        for key, child in module.named_children():
-            visit(f"{name}.{key}" if name else key, child, module)
-
-    visit("", model, None)
+        children = reversed(list(module.named_children()))
+        pending += [(f"{name}.{key}" if name else key, child, module) for key, child in children]
     if not found:
         raise ValueError(
             f"model ({type(model).__name__}) has no moe_torch router; build it with SparseMLP or "

@@ -76,7 +76,18 @@ class Replay:
     def take(self, logits: Tensor) -> Tensor:
         """A copy, as the record may be edited before backward, or come from inference mode."""
         shape = torch.atleast_2d(logits).shape[:-1]
-        batch = None if self._tokens is None else sequences.running_batch(self._modules, shape)
+        batch = sequences.running_batch(self._modules, shape)
+        if (
+            batch is None
+            and len(shape) == 2
+            and shape[0] > 1
+            and sequences.has_input_ids(self._modules)
+        ):
+            warnings.warn(
+                "the layers' tokens are not the model's input_ids, as under prompt tuning, so "
+                "replay goes by position: keep the rows of record in their order and padding",
+                stacklevel=1,
+            )
         if batch is None or self._tokens is None or self._continues(batch):
             indices = self._in_turn(tuple(shape), one_more=self._tokens is None)
         else:
@@ -144,7 +155,8 @@ class Replay:
             taken = f", of which {start} positions are used up" if start else ""
             raise ValueError(
                 f"layer {self.layer!r} got tokens of shape {want}, but record has {have}{taken}; "
-                "index the record or the input to match"
+                "index the record or the input to match (generate() never routes its last token, "
+                "so sequences[:, :-1] are its tokens)"
             )
         self._cursor = 0 if stop == have[-1] else stop
         return self._indices[..., start:stop, :]

@@ -47,6 +47,13 @@ def running_batch(modules: set[nn.Module], shape: torch.Size) -> Batch | None:
     return None
 
 
+def has_input_ids(modules: set[nn.Module]) -> bool:
+    """Whether a running call of one of ``modules`` has ``input_ids`` of any shape."""
+    return any(
+        _arguments(call).get("input_ids") is not None for call in internals.running_calls(modules)
+    )
+
+
 def match(tokens: Tensor, recorded: Tensor) -> Tensor | int:
     """For each token, its place among the recorded ones, or -1; or the first row without a match.
 
@@ -88,9 +95,14 @@ def _sequences(tokens: Tensor) -> Iterator[_Sequence]:
                 yield _Sequence(row, columns, ids[columns])
 
 
+def _arguments(call: internals.Call) -> dict[str, Any]:
+    names = argument_names(type(call.module).forward)
+    return dict(zip(names, call.args, strict=False)) | call.kwargs
+
+
 def _read(call: internals.Call, shape: torch.Size) -> Batch | None:
     names = argument_names(type(call.module).forward)
-    given = dict(zip(names, call.args, strict=False)) | call.kwargs
+    given = _arguments(call)
     ids, mask, positions = map(given.get, ("input_ids", "attention_mask", "position_ids"))
     # A part that is handed ids but not the model's own mask would see no padding.
     if "inputs_embeds" not in names or not isinstance(ids, Tensor) or ids.shape != shape:

@@ -18,12 +18,12 @@ class StepCounts:
 
     Attributes:
         counts: ``[E]``, the slots so far.
-        gate: The router as its layer calls it, with any adapters.
+        gate: The router as its layer calls it, with any adapters. Weak, as that holds this.
     """
 
     def __init__(self, num_experts: int, gate: nn.Module) -> None:
         self.counts = torch.zeros(num_experts, dtype=torch.int64, device="cpu")
-        self.gate = gate
+        self.gate = weakref.ref(gate)
         self._number = torch.zeros((), dtype=torch.int64, device="cpu")  # Of the step.
         self._weight: Tensor | None = None  # The router's, in this step.
         # The parameter that had a gradient when the last pass ended, and whether that was nonzero.
@@ -32,7 +32,12 @@ class StepCounts:
         self._pass: weakref.ref[Callable[[], None]] | None = None  # Alive while one is running.
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_pass": None}
+        return vars(self) | {"_pass": None, "gate": self.gate()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(
+            state, gate=weakref.ref(nn.Module() if state["gate"] is None else state["gate"])
+        )
 
     def clear(self) -> None:
         self._weight = None
@@ -93,7 +98,8 @@ class StepCounts:
         return cleared
 
     def _parameter(self) -> Tensor | None:
-        return next((p for p in self.gate.parameters() if p.requires_grad), None)
+        parameters = () if (gate := self.gate()) is None else gate.parameters()
+        return next((p for p in parameters if p.requires_grad), None)
 
     def _any(self, grad: Tensor) -> Tensor:
         return local_part(grad)[0].any().to(self._nonzero.device)

@@ -238,17 +238,32 @@ def test_add_lora_warns_beside_an_adapter_without_a_switch():
         add_lora(peft.get_peft_model(replace_moe_layer(tiny()), config), 2, 3)
 
 
-def test_pefts_own_export_holds_the_experts_adapters(tmp_path):
-    model = beside_peft()
-    model.add_adapter("ref", model.peft_config["default"])
-    model.eval().save_pretrained(tmp_path)
-    assert_close(logits(peft.PeftModel.from_pretrained(tiny(), tmp_path)), logits(model))
-    assert_close(logits(peft.PeftModel.from_pretrained(tiny(), tmp_path / "ref")), logits(tiny()))
-
-
-def test_beside_dora_the_export_holds_them_in_a_folder_of_their_own(tmp_path):
-    model = beside_peft(use_dora=True)
-    with pytest.warns(UserWarning, match="experts.*load_lora"):
+@pytest.mark.parametrize("options", [{"lora_dropout": 0.1}, {"use_dora": True}], ids=str)
+def test_pefts_own_export_holds_the_experts_adapters_in_a_subfolder(options, tmp_path):
+    model = beside_peft(**options)
+    with pytest.warns(UserWarning, match="load_lora.*save_lora"):
         model.save_pretrained(tmp_path)
     loaded = peft.PeftModel.from_pretrained(replace_moe_layer(tiny()), tmp_path)
+    assert loaded.peft_config["default"].to_dict().items() >= options.items()
     assert_close(logits(load_lora(loaded, tmp_path / "experts")), logits(model))
+    fresh = add_lora(on_attention(replace_moe_layer(tiny()), **options), 2, 3)
+    fresh.load_adapter(tmp_path, "default")
+    assert_close(logits(fresh.eval()), logits(model))
+
+
+@pytest.mark.filterwarnings("ignore:the adapters of add_lora")
+def test_pefts_own_export_takes_a_state_dict_and_names_a_bias_that_it_lacks(tmp_path):
+    model = add_lora(on_attention(replace_moe_layer(tiny(), bias_rate=0.1)), 2, 3)
+    sevens = {name: torch.full_like(t, 7) for name, t in model.state_dict().items()}
+    with pytest.warns(UserWarning, match="balancing bias"):
+        model.save_pretrained(tmp_path, state_dict=sevens)
+    stored = safetensors.load_file(tmp_path / "experts" / "adapter_model.safetensors")
+    assert {value for t in stored.values() for value in t.unique().tolist()} == {7}
+
+
+def test_adapter_names_apply_to_a_whole_batch_or_are_refused():
+    model = beside_peft()
+    for name, expected in (("__base__", logits(tiny())), ("default", logits(model))):
+        assert_close(model(**batch(), adapter_names=[name] * 3).logits, expected)
+    with pytest.raises(ValueError, match="adapter_names mixes"):
+        model(**batch(), adapter_names=["__base__", "default", "default"])

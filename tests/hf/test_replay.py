@@ -111,3 +111,13 @@ def test_a_sequence_that_was_not_recorded_is_named(rollout):
             model(other[:, :-1], attention_mask=mask[:, :-1])
     with pytest.raises(ValueError, match="input_ids has shape"):
         record.with_tokens(text)
+
+
+def test_tokens_that_the_ids_do_not_describe_are_replayed_by_position_with_a_warning():
+    peft = pytest.importorskip("peft")
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    model, ids = peft.get_peft_model(replace_moe_layer(tiny()), config), batch()["input_ids"]
+    with record_routing(model) as record:
+        expected = model(ids).logits
+    with replay_routing(model, record), pytest.warns(UserWarning, match="by position"):
+        assert_close(model(ids).logits, expected)

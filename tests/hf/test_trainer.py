@@ -217,3 +217,14 @@ def test_a_checkpoint_of_other_adapters_is_refused(tmp_path):
 def test_a_model_that_would_train_wrongly_is_refused(build, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         attach(trainer_for(build(), tmp_path))
+
+
+@pytest.mark.filterwarnings("ignore:the adapters of add_lora")
+def test_without_attach_a_peft_model_resumes_with_add_loras_adapters(tmp_path):
+    def build(name):
+        torch.manual_seed(0)
+        return trainer_for(add_lora(on_attention(replace_moe_layer(tiny())), 2, 4), tmp_path / name)
+
+    (whole := build("whole")).train()
+    (resumed := build("resumed")).train(str(tmp_path / "whole" / "checkpoint-2"))
+    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)

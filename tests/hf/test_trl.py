@@ -140,6 +140,13 @@ def test_the_reference_model_is_without_add_loras_adapters(kind, key, idle, fold
     torch.testing.assert_close(weights(resumed), weights(trainer), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("kind", ["DPO", "GRPO"])
+def test_a_bias_that_would_move_the_reference_model_is_refused(kind, folder, tmp_path):
+    model = replace_moe_layer(stock(folder), bias_rate=0.01)
+    with pytest.raises(ValueError, match=r"bias_rate.*reference model"):
+        attach(trainer_for(kind, model, folder, tmp_path, lora()))
+
+
 def test_a_model_that_is_not_converted_resumes_with_its_experts(folder, tmp_path):
     whole, resumed = (attach(trainer_for("SFT", stock(folder), folder, tmp_path / n)) for n in "ab")
     whole.train()

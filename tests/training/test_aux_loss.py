@@ -3,6 +3,7 @@ import gc
 import math
 import pickle
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -229,6 +230,20 @@ def test_a_layer_can_be_copied_between_forward_and_backward():
         only_aux(twin(tokens(1)), twin).backward()
         assert router_gradient(twin) == pytest.approx([0.375, -0.375])
     assert routing_stats(layer)[""].counts.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("mode", ["eager", "checkpoint", "reentrant"])
+def test_a_trained_layer_is_freed_without_the_garbage_collector(mode):
+    gc.disable()
+    try:
+        layer = toy(balance_scope="global", bias_rate=0.1)
+        only_aux(MODES[mode](layer)(tokens(1)), layer).backward()
+        routing_stats(layer)
+        parameters = [weakref.ref(parameter) for parameter in layer.parameters()]
+        del layer
+        assert [parameter() for parameter in parameters] == [None] * 3
+    finally:
+        gc.enable()
 
 
 def test_bad_input_is_named():
