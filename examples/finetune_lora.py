@@ -35,9 +35,8 @@ def main(argv=None):
     torch.manual_seed(0)
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
-    tokens = tokenizer(args.text.read_text(encoding="utf-8-sig"), return_tensors="pt")["input_ids"][
-        0
-    ]
+    text = args.text.read_text(encoding="utf-8-sig")
+    tokens = tokenizer(text, return_tensors="pt")["input_ids"][0]
     if len(tokens) < 2 * args.context:
         parser.error(f"{args.text} has {len(tokens)} tokens; it needs twice --context or more")
     windows = tokens.to(args.device).unfold(0, args.context, args.context)

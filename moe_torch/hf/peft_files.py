@@ -66,10 +66,8 @@ class _Files:
         save(model, *args, **kwargs)
         if not (adapted and given.get("is_main_process", True)):
             return
-        state, folder = (
-            kwargs.get("state_dict") or {},
-            Path(given["save_directory"], EXPERTS_FOLDER),
-        )
+        state = kwargs.get("state_dict") or {}
+        folder = Path(given["save_directory"], EXPERTS_FOLDER)
         values = {p: state[name] for name, p in model.named_parameters() if name in state}
         write_lora(model.get_base_model(), folder, values)
         warnings.warn(
