@@ -115,7 +115,7 @@ def merge_lora(model: Model) -> Model:
         ValueError: A weight is sharded, offloaded, parametrized or tied. Nothing has changed.
 
     Example:
-        >>> from moe_torch import SparseMLP
+        >>> from moe_torch import SparseMLP, add_lora
         >>> layer = merge_lora(add_lora(SparseMLP(4, 16, 32), rank=2, alpha=4))
         >>> list(layer.experts.state_dict())
         ['gate_up_proj', 'down_proj']

@@ -171,11 +171,12 @@ def test_another_record_gives_the_gradients_of_those_experts_or_is_refused(famil
         assert indices.shape == (3, 7, policy.rules.top_k)
         shift = 0 if hasattr(gate, "tid2eid") else 3  # A hash router has no topk to force.
         other[name] = torch.where(indices < 0, -1, (indices + shift) % policy.rules.num_experts)
+    if family in NO_REPLAY:
+        refused = pytest.raises(ValueError, match=r"replay_routing cannot work.*rule of its own")
+        with refused, replay_routing(ours, RoutingRecord(other)):
+            pass
+        return
     with replay_routing(ours, RoutingRecord(other)):
-        if family in NO_REPLAY:
-            with pytest.raises(ValueError, match=r"replay_routing cannot work.*rule of its own"):
-                run(ours)
-            return
         actual = run(ours)
     with forcing(stock, ours, other):
         expected = run(stock)

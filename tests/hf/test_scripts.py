@@ -34,6 +34,7 @@ def test_the_example_lowers_the_held_out_loss_and_stock_transformers_agrees(fold
     ],
 )
 def test_the_benchmark_runs_and_both_sides_agree(script, flags, row, folder, monkeypatch, capsys):
+    monkeypatch.setenv("COLUMNS", "200")  # So that no row's name is wrapped.
     pytest.importorskip("peft")
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     common = ["--model", folder, "--tokens", "8", "--repeats", "1"]

@@ -28,7 +28,8 @@ def test_each_token_gets_the_routing_and_gradient_of_its_own_case(options, has_n
 
     def route(replayed):
         torch.manual_seed(0)
-        router.policy.recorder.replaying = None if replayed is None else Replay("", replayed, ())
+        replay = None if replayed is None else Replay("", replayed, None, (), set())
+        router.policy.recorder.replaying = replay
         # The worst experts, which no formula would choose.
         native = Routing(*logits.sigmoid().topk(2, largest=False)) if has_native else None
         return router.policy(logits, router, mask, native)
