@@ -1,6 +1,6 @@
 """Every use of a part of PEFT that is not in its documented interface. Importing it needs PEFT.
 
-The tests run it against the oldest and the newest PEFT that are supported.
+``make test`` runs it against the newest PEFT, and ``make test-lowest`` against an older one.
 """
 
 import re
