@@ -19,6 +19,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from moe_torch.layers.quantization import pack_stack
 from moe_torch.ops import triton_backend
 from moe_torch.ops.activations import describe
 from moe_torch.ops.backend import Gradients, Operands
@@ -116,7 +117,15 @@ def recording(arch, candidate=0):
 
 
 def step(
-    shape, dtype=torch.bfloat16, *, train=True, bias=False, transposed=False, rank=0, **activation
+    shape,
+    dtype=torch.bfloat16,
+    *,
+    train=True,
+    bias=False,
+    transposed=False,
+    rank=0,
+    format=None,
+    **activation,
 ):
     """Run the experts on meta tensors: forward, and with ``train`` backward too."""
     tokens, hidden, width, count, k = shape
@@ -128,6 +137,8 @@ def step(
         return torch.empty(size, dtype=dtype, device="meta")
 
     def stack(rows, depth):
+        if format is not None:
+            return pack_stack(empty(count, rows, depth), format)
         return empty(count, depth, rows).mT if transposed else empty(count, rows, depth)
 
     def projection(rows, depth):
@@ -135,7 +146,7 @@ def step(
         return Projection(stack(rows, depth), empty(count, rows) if bias else None, *lora)
 
     def gradients(p):
-        trained = (None, None, p.lora_a, p.lora_b) if rank else p.tensors
+        trained = (None, None, p.lora_a, p.lora_b) if rank or format else p[:4]
         return ProjectionGradients(*(t if t is None else torch.empty_like(t) for t in trained))
 
     up, down = projection(columns, hidden), projection(hidden, width)

@@ -97,10 +97,12 @@ def check_integer(name: str, value: Tensor) -> None:
 
 def check_shape(name: str, value: Tensor, shape: Sequence[int], meaning: str) -> None:
     check_tensor(name, value)
-    if tuple(value.shape) != tuple(shape):
-        raise ValueError(
-            f"{name} has shape {tuple(value.shape)}; expected {tuple(shape)}, {meaning}"
-        )
+    check_size(name, value.shape, shape, meaning)
+
+
+def check_size(name: str, size: Sequence[int], shape: Sequence[int], meaning: str) -> None:
+    if tuple(size) != tuple(shape):
+        raise ValueError(f"{name} has shape {tuple(size)}; expected {tuple(shape)}, {meaning}")
 
 
 def check_device(name: str, value: Tensor, other_name: str, other: Tensor) -> None:

@@ -8,6 +8,7 @@ from moe_torch.layers.block import MoEBlock
 from moe_torch.layers.experts import MLPExperts
 from moe_torch.layers.grouped_linear import GroupedLinear
 from moe_torch.layers.lora import merge_lora
+from moe_torch.layers.quantization import dequantize_experts
 from moe_torch.layers.router import Router
 from moe_torch.layers.shared import SharedExpert
 from moe_torch.layers.sparse_mlp import SparseMLP
@@ -15,6 +16,7 @@ from moe_torch.lora import add_lora
 from moe_torch.ops.activations import ClampedSwiGLU
 from moe_torch.ops.grouped import grouped_linear
 from moe_torch.ops.mlp import expert_mlp
+from moe_torch.quantization import quantize_experts
 from moe_torch.training.aux_loss import set_aux_loss_scale, with_aux_loss
 from moe_torch.training.bias import update_bias
 from moe_torch.training.record import RoutingRecord
@@ -31,9 +33,11 @@ __all__ = [
     "SharedExpert",
     "SparseMLP",
     "add_lora",
+    "dequantize_experts",
     "expert_mlp",
     "grouped_linear",
     "merge_lora",
+    "quantize_experts",
     "record_routing",
     "replay_routing",
     "routing_stats",

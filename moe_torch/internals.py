@@ -215,6 +215,35 @@ def onednn_linear(rows: Tensor, weight: Tensor) -> Tensor:
     return result
 
 
+def onednn_multiplies(dtype: torch.dtype) -> bool:
+    """Whether this CPU's products in a 16-bit type go to oneDNN, and not to torch's plain loops."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    name = "bf16" if dtype == torch.bfloat16 else "fp16"
+    return bool(getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")())
+
+
+# torch's products with integer weights on a CPU, which only torchao wraps.
+
+
+def int4_layout(codes: Tensor) -> Tensor:
+    """int32 ``[N, K]`` in 0..15, as the bytes that ``int4_linear`` reads on this CPU."""
+    return torch._convert_weight_to_int4pack_for_cpu(codes, 1)
+
+
+def int4_linear(rows: Tensor, data: Tensor, group: int, scales_and_zeros: Tensor) -> Tensor:
+    return torch._weight_int4pack_mm_for_cpu(rows, data, group, scales_and_zeros)
+
+
+def int8_linear(rows: Tensor, data: Tensor, scales: Tensor) -> Tensor:
+    return torch._weight_int8pack_mm(rows, data, scales)
+
+
+def version_of(tensor: Tensor) -> int:
+    """Counts the writes in place, as autograd does. Inference tensors have no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def norms(tensors: list[Tensor], order: float, dtype: torch.dtype) -> Sequence[Tensor]:
     """Each tensor's norm, in one launch. ``get_total_norm`` cannot widen half precision."""
     return torch._foreach_norm(tensors, order, dtype=dtype)
@@ -270,8 +299,13 @@ class CastAwareModule(nn.Module):
         """Return what to apply to this module's tensors in place of ``cast``."""
         return cast
 
+    def _after_cast(self) -> None:
+        """A cast can have replaced the parameters with plain new ones."""
+
     def _apply(self, fn: Cast, recurse: bool = True) -> Self:
-        return super()._apply(self._intercept_cast(fn), recurse)  # type: ignore[no-any-return,no-untyped-call]
+        super()._apply(self._intercept_cast(fn), recurse)  # type: ignore[no-untyped-call]
+        self._after_cast()
+        return self
 
 
 # DDP, FSDP and device meshes.

@@ -24,6 +24,7 @@ from moe_torch.distributed.settings import differences, settings_of
 from moe_torch.distributed.sharding import sharded_experts
 from moe_torch.distributed.storage import Pieces, pieces_of
 from moe_torch.internals import plain_name, uncompiled
+from moe_torch.layers.experts import MLPExperts
 from moe_torch.layers.ledger import Ledger, Window
 
 # The keys of an optimizer's group that say what is in it, and not how it is trained.
@@ -140,7 +141,10 @@ class _View:
                 break
             model = model.get_submodule("module")
         reshard(model)
-        state = model.state_dict(keep_vars=True)
+        # Offloaded weights have their file, and loading them would bring them all into memory.
+        offloaded = [m for m in model.modules() if isinstance(m, MLPExperts) and m._is_offloaded]
+        mapped = {id(tensor) for experts in offloaded for tensor in experts._stored().values()}
+        state = {k: v for k, v in model.state_dict(keep_vars=True).items() if id(v) not in mapped}
         self.model, self.keys = model, {plain_name(key): key for key in state}
         self.tensors = {plain_name(k): v for k, v in state.items() if isinstance(v, Tensor)}
         self.objects = {plain_name(k): v for k, v in state.items() if not isinstance(v, Tensor)}

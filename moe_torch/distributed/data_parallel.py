@@ -16,7 +16,9 @@ from moe_torch import internals
 from moe_torch.distributed.layout import Layout
 from moe_torch.distributed.replicas import sync_parameters
 from moe_torch.distributed.sharding import layout_of, sharded_experts
+from moe_torch.layers.experts import MLPExperts
 from moe_torch.layers.initialization import local_part
+from moe_torch.layers.quantization import check_in_memory
 
 # The attribute by which a layer knows our wrapper from a plain one.
 REDUCER = "_expert_reducer"
@@ -40,6 +42,7 @@ def ddp(model: nn.Module, **kwargs: Any) -> DistributedDataParallel:
     """
     layout = layout_of(model)
     if layout is None:
+        check_not_offloaded(model)
         return DistributedDataParallel(model, **kwargs)
     found = sharded_experts(model).values()
     sharded = {p for experts, _ in found for p in experts.parameters()}
@@ -80,6 +83,12 @@ def check_unwrapped(model: nn.Module) -> None:
     taken = any(sharding.wrapper for _, sharding in sharded_experts(model).values())
     if taken or any(isinstance(module, wrappers) for module in model.modules()):
         raise ValueError("model is already wrapped or sharded; call one of ddp and fsdp, once")
+
+
+def check_not_offloaded(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, MLPExperts):
+            check_in_memory(module, "be copied between ranks")
 
 
 def check_covers(name: str, ranks: list[int], layout: Layout) -> None:

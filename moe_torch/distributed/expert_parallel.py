@@ -24,6 +24,7 @@ from moe_torch.distributed.state_dict import refuse_foreign_shards
 from moe_torch.layers.dispatch import Dim
 from moe_torch.layers.experts import MLPExperts
 from moe_torch.layers.policy import RoutingPolicy
+from moe_torch.layers.quantization import check_in_memory
 from moe_torch.layers.sparse_mlp import SparseMLP
 
 DISPATCHERS = ("alltoall", "hierarchical", "allgather")
@@ -144,6 +145,7 @@ def _checked_layers(model: nn.Module) -> dict[str, SparseMLP]:
         experts = layer.experts
         if not isinstance(experts, MLPExperts):
             raise TypeError(f"{name}.experts must be MLPExperts, got {type(experts).__name__}")
+        check_in_memory(experts, "be sharded")
         if experts._sharding is not None:
             raise ValueError(f"{name} is already parallelized; call parallelize once")
         if wrapped or any(isinstance(p, DTensor) for p in experts.parameters()):
@@ -169,6 +171,11 @@ def _check_fit(
         raise ValueError(
             f"{name} has an adapter, and adapters do not work with tensor_dim={tensor_dim!r}; "
             "name that dimension in expert_dims instead"
+        )
+    if experts._is_packed and tensor_dim is not None:
+        raise ValueError(
+            f"{name} has packed experts, which tensor_dim={tensor_dim!r} cannot split; name that "
+            "dimension in expert_dims instead"
         )
     declared = experts._dims
     for key, _ in experts.named_parameters():

@@ -2,9 +2,11 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import (
@@ -17,11 +19,12 @@ from torch.distributed.tensor import DTensor, Shard
 
 from moe_torch import internals
 from moe_torch.distributed.buffers import note_meta_buffers
-from moe_torch.distributed.data_parallel import check_covers, check_unwrapped
+from moe_torch.distributed.data_parallel import check_covers, check_not_offloaded, check_unwrapped
 from moe_torch.distributed.dispatcher import SCOPE, ParallelDispatcher
 from moe_torch.distributed.layout import Layout
 from moe_torch.distributed.replicas import sync_parameters, world_mesh
 from moe_torch.distributed.sharding import layout_of, sharded_experts
+from moe_torch.layers.experts import MLPExperts
 from moe_torch.layers.policy import policy_of
 from moe_torch.layers.router import Router
 from moe_torch.layers.sparse_mlp import SparseMLP
@@ -53,12 +56,15 @@ def fsdp(
     chosen = _checked_units(model, units)
     found = sharded_experts(model).values()
     check_unwrapped(model)
+    check_not_offloaded(model)
     if not dist.is_initialized():
         raise ValueError("there is no process group; call torch.distributed.init_process_group")
     sharded = {p for experts, _ in found for p in experts.parameters()}
     kwargs["mesh"] = _dense_mesh(model, layout, sharded, kwargs.get("mesh"))
     if sharded & set(ignored := kwargs.get("ignored_params") or ()):
         raise ValueError("ignored_params holds experts, whose gradients nothing would then reduce")
+    if whole := _unshardable(model):
+        kwargs["ignored_params"] = ignored = {*ignored, *whole}
     sync_parameters(model)
     note_meta_buffers(model)
 
@@ -92,6 +98,20 @@ def holds_back_gradients(model: nn.Module) -> bool:
     """Whether FSDP is accumulating gradients, which no parameter's ``grad`` then shows."""
     units = (module for module in model.modules() if isinstance(module, FSDPModule))
     return any(map(internals.fsdp_holds_gradients, units))
+
+
+def _unshardable(model: nn.Module) -> set[Tensor]:
+    """Packed weights, under a torch whose FSDP takes only floating-point parameters."""
+    if torch.__version__ >= "2.13":
+        return set()
+    packed = [m for m in model.modules() if isinstance(m, MLPExperts) and m._is_packed]
+    if packed:
+        warnings.warn(
+            f"FSDP of torch {torch.__version__} cannot shard packed experts, so each replica holds "
+            "its own whole; upgrade to torch 2.13",
+            stacklevel=3,
+        )
+    return {tensor for experts in packed for tensor in experts._stored().values()}
 
 
 def _checked_units(model: nn.Module, units: Iterable[Any]) -> list[nn.Module]:

@@ -54,6 +54,8 @@ class ExpertSharding:
                 "before parallelize, and load weights with load_checkpoint"
             )
         part: Tensor = parameter.to_local()
+        if not part.is_floating_point():  # Packed.
+            return part
         value = self._cast(name, part.detach())
         # The matrices' gradients come fresh from a product, so nothing else can see them.
         dims, factor = self._dims[name], self.layout.gradient_factor

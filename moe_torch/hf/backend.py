@@ -46,7 +46,7 @@ def experts_forward(
 ) -> Tensor:
     """Stand in for the ``forward`` of a native experts module."""
     up, down = adapted(projections_of(module), _lora)
-    x = hidden_states.to(up.data.dtype)
+    x = hidden_states.to(module.down_proj.dtype)
     check_projections(x, up, down, module.has_gate, names_of(module))
     # transformers marks an empty slot by an index past the last expert.
     indices = top_k_index.masked_fill(top_k_index >= up.data.shape[0], -1)

@@ -10,6 +10,7 @@ from moe_torch import internals
 from moe_torch.hf import private_api
 from moe_torch.hf.copies import share_members
 from moe_torch.hf.families import Family, stock_name
+from moe_torch.hf.lora import accelerate_packed
 from moe_torch.hf.native import activation_of
 from moe_torch.hf.padding import MaskCarrier
 from moe_torch.layers.dispatch import LocalDispatcher
@@ -60,6 +61,11 @@ class ConvertedBlock(SparseMLP, GateOwner, internals.CastAwareModule):
         stds = [(p, weight_std(p.shape[1], None) if p.dim() == 2 else 0.0) for p in others.values()]
         initialize([*stds, (self._selection_bias(), 0.0)], stacked=False)
         self._policy.ledger.reset_parameters()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "experts":  # As PEFT wraps them, so that it can load and merge with no call.
+            accelerate_packed(value)
 
     def train(self, mode: bool = True) -> Any:
         self._link_policy()

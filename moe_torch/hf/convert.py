@@ -258,6 +258,8 @@ def _init_weights(model: Any, module: nn.Module) -> None:
         nn.Module.__init__(native)
         share_members(module, native)
         module = native
+    if isinstance(module, MLPExperts) and module._frozen is not None:
+        module.reset_parameters()  # For its error.
     private_api.init_module(model, module)
     if isinstance(module, MLPExperts):
         std = getattr(model.config.get_text_config(), "initializer_range", 0.02)

@@ -10,6 +10,7 @@ from moe_torch.hf import private_api
 from moe_torch.hf.backend import register
 from moe_torch.hf.low_rank import is_plain, low_rank_side
 from moe_torch.hf.native import uses_interface
+from moe_torch.layers.experts import MLPExperts
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -64,11 +65,34 @@ def accelerate_experts(model: nn.Module) -> bool:
     if slow:
         warnings.warn(
             f"{len(slow)} of the experts' adapters stay on PEFT's slower code, such as {slow[0]}: "
-            "only LoRA on unquantized, unsharded experts that use transformers' experts interface, "
-            "or that replace_moe_layer has converted, can be sped up",
+            "only LoRA on unsharded experts that replace_moe_layer has converted, or on "
+            "unquantised ones that use transformers' experts interface, can be sped up",
             stacklevel=3,
         )
     return True
+
+
+def check_peft_reads_packed(model: nn.Module) -> None:
+    """Before experts are packed: refuse a wrapper that would need their dense weights."""
+    for name, layer in (peft_on_experts(model) if isinstance(model, nn.Module) else {}).items():
+        from moe_torch.hf import peft_internals
+
+        peft_internals.check_version()
+        is_ours = isinstance(layer.get_base_layer(), MLPExperts)
+        if is_ours and not peft_internals.can_accelerate(layer):
+            raise ValueError(
+                f"{name} is a {type(layer).__name__} that is not PEFT's own, and may read dense "
+                "weights; merge or unload it first"
+            )
+
+
+def accelerate_packed(model: nn.Module) -> None:
+    """Move PEFT's adapters on packed or offloaded experts to the only path that they can take."""
+    for layer in peft_on_experts(model).values():
+        from moe_torch.hf import peft_internals
+
+        if getattr(layer.get_base_layer(), "_frozen", None) is not None:
+            peft_internals.accelerate(layer)
 
 
 def peft_layers(model: nn.Module) -> dict[str, Any]:
@@ -90,5 +114,5 @@ def peft_on_experts(model: nn.Module) -> dict[str, Any]:
         name: layer
         for name, layer in layers.items()
         if (parameter := adapted_parameter(layer)) is not None
-        and getattr(layer.get_base_layer(), parameter).dim() == 3
+        and getattr(layer.get_base_layer(), parameter).dim() >= 3
     }

@@ -4,6 +4,7 @@
 """
 
 import re
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +16,8 @@ from torch import Tensor, nn
 
 from moe_torch import internals
 from moe_torch.hf.low_rank import low_rank_side, peft_swaps_factors
-from moe_torch.layers.experts import Factors
+from moe_torch.layers.experts import Factors, MLPExperts, check_whole
+from moe_torch.layers.quantization import EXPANDED, check_in_memory, expand
 
 
 class ParamWrapper(lora.ParamWrapper):
@@ -25,6 +27,7 @@ class ParamWrapper(lora.ParamWrapper):
     """
 
     base_layer: nn.Module
+    passes_factors = True
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         side = low_rank_side(self.get_base_layer(), self.parameter_name)
@@ -34,6 +37,24 @@ class ParamWrapper(lora.ParamWrapper):
         # The wrapper of the other projection may come next, and adds to them.
         kwargs["_lora"] = (*kwargs.get("_lora", ()), *own)
         return self.base_layer(x, *args, **kwargs)
+
+    def merge(self, *args: Any, **kwargs: Any) -> None:
+        self._expand()
+        super().merge(*args, **kwargs)
+
+    def unmerge(self) -> None:
+        if self.merged:  # And quantised since.
+            self._expand()
+        super().unmerge()
+
+    def _expand(self) -> None:
+        """PEFT writes its update into the weight."""
+        experts = self.get_base_layer()
+        if isinstance(experts, MLPExperts) and experts._frozen is not None:
+            check_in_memory(experts, "take an adapter's update")
+            check_whole(experts._frozen.path, experts, "load it on one process, and merge there")
+            warnings.warn(f"{EXPANDED}; quantize_experts packs them again", stacklevel=1)
+            expand(experts)
 
     def _factors(self, side: str, name: str) -> Factors:
         a: Any = self.lora_A[name].weight
@@ -67,6 +88,10 @@ def accelerate(layer: Any) -> bool:
     if type(layer) is lora.ParamWrapper:
         layer.__class__ = ParamWrapper
     return type(layer) is ParamWrapper
+
+
+def can_accelerate(layer: Any) -> bool:
+    return type(layer) in (lora.ParamWrapper, ParamWrapper)
 
 
 def is_on(layer: Any, names: Sequence[str]) -> bool:

@@ -1,7 +1,8 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 """Grouped products whose rows are split among the experts, with their epilogues.
 
-Each adds an adapter's term to its product, as in ``start_tile``, unless ``low`` is None.
+Each adds an adapter's term to its product, as in ``start_tile``, unless ``low`` is None. Unless
+``PACKING`` is None, the weight is packed, as in ``multiply_packed``, and its strides are unused.
 """
 
 import triton
@@ -10,6 +11,7 @@ import triton.language as tl
 from moe_torch.kernels.activations import activate, dropout_factors
 from moe_torch.kernels.strips import alternates, band, load_strip, store_strip, strip
 from moe_torch.kernels.tiles import find_tile, multiply, row_pointers, start_tile, store_tile
+from moe_torch.kernels.unpacking import multiply_packed
 
 
 @triton.jit(do_not_specialize=["num_rows", "num_experts"])
@@ -17,6 +19,8 @@ def product(
     source,
     tokens,
     weight,
+    weight_scale,
+    global_scale,
     bias,
     low,
     lora_b,
@@ -33,6 +37,7 @@ def product(
     out_stride,
     factor,
     ZERO_TAIL: tl.constexpr,
+    PACKING: tl.constexpr,
     RANK: tl.constexpr,
     EXPERTS: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -58,9 +63,15 @@ def product(
 
     expert = expert.to(tl.int64)
     left = row_pointers(source, source_stride, tokens, rows, stop)
-    right = weight + expert * expert_stride + columns.to(tl.int64) * width_stride
     total = start_tile(low, lora_b, expert, rows, stop, columns, wanted, width, RANK, PRECISION)
-    total = multiply(total, left, right, wanted, depth, depth_stride, BLOCK_K, PRECISION)
+    if PACKING is None:
+        right = weight + expert * expert_stride + columns.to(tl.int64) * width_stride
+        total = multiply(total, left, right, wanted, depth, depth_stride, BLOCK_K, PRECISION)
+    else:
+        packed, span = (weight, weight_scale, global_scale), (columns, wanted, tile * BLOCK_N)
+        total = multiply_packed(
+            total, left, packed, expert, span, width, depth, PACKING, BLOCK_K, PRECISION
+        )
     if bias is not None:
         total += tl.load(bias + expert * width + columns, mask=wanted, other=0.0)[None, :]
     if factor is not None:
@@ -73,6 +84,8 @@ def project_and_activate(
     x,
     tokens,
     weight,
+    weight_scale,
+    global_scale,
     bias,
     low,
     lora_b,
@@ -94,6 +107,7 @@ def project_and_activate(
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    PACKING: tl.constexpr,
     RANK: tl.constexpr,
     EXPERTS: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -127,10 +141,16 @@ def project_and_activate(
 
     expert = expert.to(tl.int64)
     left = row_pointers(x, x_stride, tokens, rows, stop)
-    right = weight + expert * expert_stride + columns.to(tl.int64) * width_stride
     outputs = PARTS * width
     total = start_tile(low, lora_b, expert, rows, stop, columns, wanted, outputs, RANK, PRECISION)
-    total = multiply(total, left, right, wanted, depth, depth_stride, BLOCK_K, PRECISION)
+    if PACKING is None:
+        right = weight + expert * expert_stride + columns.to(tl.int64) * width_stride
+        total = multiply(total, left, right, wanted, depth, depth_stride, BLOCK_K, PRECISION)
+    else:
+        packed, span = (weight, weight_scale, global_scale), (columns, wanted, tile * BLOCK_N)
+        total = multiply_packed(
+            total, left, packed, expert, span, outputs, depth, PACKING, BLOCK_K, PRECISION
+        )
     if bias is not None:
         total += tl.load(bias + expert * outputs + columns, mask=wanted, other=0.0)[None, :]
     # Backward sees only the rounded h, so the activation starts from it too.
@@ -159,6 +179,8 @@ def project_and_differentiate(
     tokens,
     scales,
     weight,
+    weight_scale,
+    global_scale,
     low,
     lora_b,
     counts,
@@ -182,6 +204,7 @@ def project_and_differentiate(
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    PACKING: tl.constexpr,
     RANK: tl.constexpr,
     EXPERTS: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -205,9 +228,15 @@ def project_and_differentiate(
     wanted = columns < width
     left = row_pointers(dy, dy_stride, tokens, rows, stop)
     expert = expert.to(tl.int64)
-    right = weight + expert * expert_stride + columns.to(tl.int64) * width_stride
     total = start_tile(low, lora_b, expert, rows, stop, columns, wanted, width, RANK, PRECISION)
-    total = multiply(total, left, right, wanted, depth, depth_stride, BLOCK_K, PRECISION)
+    if PACKING is None:
+        right = weight + expert * expert_stride + columns.to(tl.int64) * width_stride
+        total = multiply(total, left, right, wanted, depth, depth_stride, BLOCK_K, PRECISION)
+    else:
+        packed, span = (weight, weight_scale, global_scale), (columns, wanted, tile * BLOCK_N)
+        total = multiply_packed(
+            total, left, packed, expert, span, width, depth, PACKING, BLOCK_K, PRECISION
+        )
     rounded = total.to(dy.dtype.element_ty)  # As an unfused product would. It frees registers.
     BAND: tl.constexpr = min(BLOCK_M, (2048 if INTERLEAVED else 4096) // BLOCK_N)
     for i in tl.static_range(BLOCK_M // BAND):

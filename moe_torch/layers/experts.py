@@ -1,18 +1,22 @@
 """``MLPExperts``: the stacked weights of all experts, run through ``run_experts``."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from moe_core import Routing, checks
+from moe_torch import internals
+from moe_torch.formats.packed import Packed
 from moe_torch.layers.dispatch import Dim, Sharding
+from moe_torch.layers.frozen import Frozen, Packing, check_incoming, mark
 from moe_torch.layers.initialization import check_sizes, checked_factory, initialize, weight_std
 from moe_torch.layers.recompute import Recompute
 from moe_torch.ops.activations import Activation, check_activation
 from moe_torch.ops.backend import BACKENDS
 from moe_torch.ops.mlp import check_projections, run_experts
+from moe_torch.ops.offload import Prefetcher
 from moe_torch.ops.projection import Projection
 from moe_torch.ops.spec import Spec
 
@@ -45,7 +49,7 @@ def adapted(
     return sides["in"], sides["out"]
 
 
-class MLPExperts(nn.Module):
+class MLPExperts(internals.CastAwareModule):
     """Two-layer experts: ``(x, routing) -> y``.
 
     The parameters are ``gate_up_proj[E, 2I, H]`` or ``up_proj[E, I, H]``, ``down_proj[E, H, I]``,
@@ -71,6 +75,7 @@ class MLPExperts(nn.Module):
     """
 
     adapter: Adapter | None
+    _frozen: Frozen | None = None
     _epilogue: Callable[[Tensor, Tensor], Tensor] | None = None  # A converted family's own norm.
 
     def __init__(
@@ -132,6 +137,8 @@ class MLPExperts(nn.Module):
 
     def reset_parameters(self) -> None:
         """Draw new weights and clear the biases."""
+        if self._frozen is not None:
+            raise ValueError(self._frozen.refusal(self._names[0], "be drawn anew"))
         fans = zip(self._names, (self.hidden_size, self.intermediate_size), strict=True)
         weights = [(getattr(self, name), weight_std(fan, self.init_std)) for name, fan in fans]
         biases = [(getattr(self, f"{name}_bias"), 0.0) for name in self._names]
@@ -193,11 +200,18 @@ class MLPExperts(nn.Module):
         return y
 
     def extra_repr(self) -> str:
+        packings = self._frozen.packings.values() if self._frozen else ()
+        formats = "/".join(dict.fromkeys(packing.format for packing in packings))
         return (
             f"num_experts={self.num_experts}, hidden_size={self.hidden_size}, "
             f"intermediate_size={self.intermediate_size}, activation={self.activation!r}, "
-            f"gated={self.gated}"
+            f"gated={self.gated}{f', format={formats!r}' if formats else ''}"
+            + (", offloaded" if self._is_offloaded else "")
         )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._mark_frozen()
 
     @property
     def _names(self) -> tuple[str, str]:
@@ -211,7 +225,8 @@ class MLPExperts(nn.Module):
         shapes = ((columns, Dim.HIDDEN), (Dim.HIDDEN, Dim.WIDTH))
         dims: dict[str, tuple[Dim, ...]] = {}
         for name, side, (outputs, inputs) in zip(self._names, SIDES, shapes, strict=True):
-            dims[name] = (inputs, outputs) if self.transposed else (outputs, inputs)
+            for stored in self._stored_names(name):
+                dims[stored] = (inputs, outputs) if self.transposed else (outputs, inputs)
             dims[f"{name}_bias"] = (outputs,)
             dims[f"adapter.{side}_a"] = Dim.RANK, inputs
             dims[f"adapter.{side}_b"] = outputs, Dim.RANK
@@ -221,9 +236,9 @@ class MLPExperts(nn.Module):
         """This rank's parameters, adapters included: views, never copies."""
         projections = []
         for name in self._names:
-            data, bias = self._local(name, getattr(self, name)), getattr(self, f"{name}_bias")
+            bias = getattr(self, f"{name}_bias")
             bias = None if bias is None else self._local(f"{name}_bias", bias)
-            projections.append(Projection(data.mT if self.transposed else data, bias))
+            projections.append(Projection(self._weight(name), bias))
         factors = [
             Factors(
                 side, self._local(f"adapter.{side}_a", a), self._local(f"adapter.{side}_b", b), s
@@ -231,6 +246,15 @@ class MLPExperts(nn.Module):
             for side, a, b, s in (() if self.adapter is None else self.adapter())
         ]
         return adapted(projections, factors)
+
+    def _weight(self, name: str) -> Tensor | Packed:
+        """This rank's part of one projection, as ``[E, out, in]``."""
+        tensors = [self._local(key, getattr(self, key)) for key in self._stored_names(name)]
+        if self._frozen is not None and name in self._frozen.packings:
+            return self._frozen.packings[name].read(tensors)
+        if self._frozen is not None and tensors[0].requires_grad:
+            raise ValueError(self._frozen.refusal(name, "be trained"))
+        return tensors[0].mT if self.transposed else tensors[0]
 
     def _local(self, name: str, parameter: Tensor) -> Tensor:
         return parameter if self._sharding is None else self._sharding.local(name, parameter)
@@ -240,5 +264,106 @@ class MLPExperts(nn.Module):
         check_activation(self.activation, self.gated, self.interleaved)
         checks.check_option("backend", self.backend, BACKENDS)
         checks.check_number("dropout", self.dropout, 0, 1)
-        check_projections(x, up, down, self.gated, self._names)
+        check_projections(x, up, down, self.gated, self._names, offloaded=self._is_offloaded)
         checks.check_routing(routing)
+
+    # Packed and offloaded weights.
+
+    @property
+    def _is_packed(self) -> bool:
+        return self._frozen is not None and bool(self._frozen.packings)
+
+    @property
+    def _is_offloaded(self) -> bool:
+        return self._frozen is not None and self._frozen.prefetcher is not None
+
+    @property
+    def _dense_like(self) -> Tensor:
+        """A tensor with the dtype and the device that ordinary weights would have."""
+        like: Tensor = getattr(self, "down_proj" if self._frozen is None else "_empty")
+        return like
+
+    def _stored_names(self, name: str) -> tuple[str, ...]:
+        """Of the parameters that hold one projection's weights."""
+        packing = None if self._frozen is None else self._frozen.packings.get(name)
+        return (name,) if packing is None else packing.names
+
+    def _stored(self) -> dict[str, Tensor]:
+        return {key: getattr(self, key) for name in self._names for key in self._stored_names(name)}
+
+    def _hold(
+        self, weights: Sequence[Tensor | Packed], path: str, prefetcher: Prefetcher | None = None
+    ) -> None:
+        """Replace both projections' weights with these, each ``[E, out, in]``, and freeze them."""
+        empty, packings, was_frozen = self._dense_like.new_empty(0), {}, self._frozen is not None
+        for name, weight in zip(self._names, weights, strict=True):
+            for key in self._stored_names(name)[1:]:
+                delattr(self, key)
+            if isinstance(weight, Packed):
+                packings[name] = Packing.of(name, weight)
+                data = (tensor.view(torch.uint8) for tensor in weight[:3] if tensor is not None)
+                tensors = dict(zip(packings[name].names, data, strict=True))
+            else:
+                tensors = {name: weight.mT if self.transposed else weight}
+            for key, tensor in tensors.items():
+                self.register_parameter(key, nn.Parameter(tensor, requires_grad=False))
+        self._frozen = Frozen(path, packings, prefetcher) if packings or prefetcher else None
+        if self._frozen is None:
+            if was_frozen:
+                del self._empty
+            return
+        if "_checks_loading" not in vars(self):
+            self._checks_loading = True
+            self.register_load_state_dict_pre_hook(_before_loading)  # type: ignore[no-untyped-call]
+            self.register_load_state_dict_post_hook(_after_loading)  # type: ignore[no-untyped-call]
+        self.register_buffer("_empty", empty, persistent=False)
+        self._mark_frozen()
+        if prefetcher is not None:
+            prefetcher.add_layer(list(self._stored().values()))
+
+    def _mark_frozen(self) -> None:
+        if (frozen := self._frozen) is None:
+            return
+        for name, side in zip(self._names, SIDES, strict=True):
+            shape = (self.num_experts, *matrix_shape(self, side)[:: -1 if self.transposed else 1])
+            for key in self._stored_names(name):
+                refusal = frozen.refusal(key, "be trained")
+                mark(getattr(self, key), refusal, shape if key == name else None)
+
+    _after_cast = _mark_frozen
+
+    def _intercept_cast(self, cast: internals.Cast) -> internals.Cast:
+        mapped = set(self._stored().values()) if self._is_offloaded else set()
+        return lambda tensor: tensor if tensor in mapped else cast(tensor)
+
+
+def _before_loading(experts: MLPExperts, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    if experts._frozen is not None:
+        check_incoming(experts._frozen, state, prefix)
+
+
+def _after_loading(experts: MLPExperts, keys: Any) -> None:
+    experts._mark_frozen()
+
+
+def find_experts(model: nn.Module) -> dict[str, MLPExperts]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    found = {name: m for name, m in model.named_modules() if isinstance(m, MLPExperts)}
+    if not found:
+        raise ValueError(
+            f"model ({type(model).__name__}) has no moe_torch experts; build it with SparseMLP, "
+            "or convert it with moe_torch.hf.replace_moe_layer"
+        )
+    return found
+
+
+def matrix_shape(experts: MLPExperts, side: str) -> tuple[int, int]:
+    """``(outputs, inputs)`` of one expert's projection."""
+    hidden, width = experts.hidden_size, experts.intermediate_size
+    return (width * (2 if experts.gated else 1), hidden) if side == "in" else (hidden, width)
+
+
+def check_whole(name: str, experts: MLPExperts, way_out: str) -> None:
+    if experts._sharding is not None or hasattr(experts.down_proj, "placements"):
+        raise ValueError(f"{name or 'model'} is sharded; {way_out}")

@@ -11,8 +11,20 @@ from torch import Tensor, nn
 
 from moe_core import checks
 from moe_torch import internals
-from moe_torch.layers.experts import SIDES, Factors, MLPExperts
+from moe_torch.formats import packed
+from moe_torch.formats.packed import Packed
+from moe_torch.formats.scratch import Scratch
+from moe_torch.layers.experts import (
+    SIDES,
+    Factors,
+    MLPExperts,
+    check_whole,
+    find_experts,
+    matrix_shape,
+)
 from moe_torch.layers.initialization import checked_factory, initialize
+from moe_torch.layers.quantization import EXPANDED, check_in_memory, expand
+from moe_torch.ops.projection import Projection
 from moe_torch.ops.tensors import no_autocast
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -42,7 +54,7 @@ class LowRankAdapter(nn.Module):
         self.sizes = dict(sizes)
         self.switch: Callable[[], bool] | None = None  # Says whether it is on. None: always.
         self._warned = False
-        weight = experts.get_parameter("down_proj")
+        weight = experts._dense_like
         factory = checked_factory(weight.device, dtype or checks.wide_dtype(weight.dtype))
         for side in SIDES:
             outputs, inputs = matrix_shape(experts, side)
@@ -106,10 +118,15 @@ def add_adapters(model: nn.Module, size: Size, dtype: torch.dtype | None) -> Non
 
 
 @torch.no_grad()
-def merge_lora(model: Model) -> Model:
+def merge_lora(model: Model, *, requantize: bool = False) -> Model:
     """Add the experts' adapters to their weights, in place, and remove them.
 
     The weights stay frozen, and PEFT's adapters are left to its ``merge_and_unload``.
+
+    Args:
+        model: Has adapters from ``add_lora`` or ``load_lora``.
+        requantize: Packed experts become dense, with a warning, as only then is the function the
+            same. True packs each merged expert again, which rounds away a small update.
 
     Raises:
         ValueError: A weight is sharded, offloaded, parametrized or tied. Nothing has changed.
@@ -126,20 +143,51 @@ def merge_lora(model: Model) -> Model:
     holders = Counter(_place(p) for m in model.modules() for p in m.parameters(recurse=False))
     for name, (experts, adapter) in adapted.items():
         check_whole(name, experts, "load its checkpoint on one process, and merge there")
+        check_in_memory(experts, "take an adapter's update")
         if (obstacle := _merge_obstacle(experts, adapter, holders)) is not None:
             raise ValueError(f"cannot merge into {name or 'model'}: {obstacle}")
-    for experts, _ in adapted.values():
-        for weight, _bias, lora_a, lora_b, scale in experts._projections():
-            if lora_a is None or lora_b is None:
-                continue
-            wide = checks.wide_dtype(weight.dtype)
-            # One expert at a time, so that half precision is rounded once, in little memory.
-            with no_autocast(weight):
-                for w, a, b in zip(weight, lora_a, lora_b, strict=True):
-                    a, b = a.to(w.device, wide), b.to(w.device, wide)
-                    w.copy_(torch.addmm(w.to(wide), b, a, alpha=scale))
+        if requantize and experts._is_packed:
+            _check_packs_again(name, experts, adapter)
+    if not requantize and any(experts._is_packed for experts, _ in adapted.values()):
+        warnings.warn(
+            f"{EXPANDED}; merge_lora(model, requantize=True) keeps them packed", stacklevel=3
+        )
+    for name, (experts, _) in adapted.items():
+        if requantize and experts._is_packed:
+            experts._hold([_packed_again(p) for p in experts._projections()], name)
+        else:
+            expand(experts)
+            for p in experts._projections():
+                for expert, weight in enumerate(p.data if isinstance(p.data, Tensor) else ()):
+                    weight.copy_(_merged(weight, p, expert))
         remove_adapter(experts)
     return model
+
+
+def _merged(weight: Tensor, p: Projection, expert: int) -> Tensor:
+    """One expert at a time, so that half precision is rounded once, in little memory."""
+    if p.lora_a is None or p.lora_b is None:
+        return weight
+    wide = checks.wide_dtype(weight.dtype)
+    a, b = (factor[expert].to(weight.device, wide) for factor in (p.lora_a, p.lora_b))
+    with no_autocast(weight):
+        return torch.addmm(weight.to(wide), b, a, alpha=p.lora_scale)
+
+
+def _packed_again(p: Projection) -> Tensor | Packed:
+    if not isinstance(stack := p.data, Packed) or p.lora_a is None:
+        return stack
+    count, scratch = stack.shape[0], Scratch(stack.values.device)
+    merged = (_merged(stack.unpack(e, torch.float32, scratch), p, e) for e in range(count))
+    return packed.stack((packed.pack(w, stack.format) for w in merged), count, stack.format)
+
+
+def _check_packs_again(path: str, experts: MLPExperts, adapter: LowRankAdapter) -> None:
+    for name in experts._names:
+        if isinstance(stack := experts._weight(name), Packed):
+            packed.check_size(f"{path}.{name}".lstrip("."), stack.shape, stack.format)
+    for name, factor in adapter.named_parameters(f"{path}.adapter".lstrip(".")):
+        packed.check_finite(name, factor)
 
 
 def remove_adapter(experts: MLPExperts) -> None:
@@ -153,6 +201,9 @@ def _merge_obstacle(
     """Why writing to the weights would not change what the experts, and only they, compute."""
     if not adapter.is_on:
         return "its adapter is switched off; enable the PEFT adapter that it belongs to first"
+    if experts._is_packed:  # New weights take their place.
+        is_meta = any(parameter.is_meta for parameter in experts.parameters())
+        return "it is offloaded or on the meta device; load it whole first" if is_meta else None
     stored = dict(experts.named_parameters(recurse=False))
     for name in (
         name for name, side in zip(experts._names, SIDES, strict=True) if side in adapter.sizes
@@ -175,33 +226,10 @@ def _place(parameter: Tensor) -> int:
     return parameter.data_ptr() if plain else id(parameter)
 
 
-def find_experts(model: nn.Module) -> dict[str, MLPExperts]:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    found = {name: m for name, m in model.named_modules() if isinstance(m, MLPExperts)}
-    if not found:
-        raise ValueError(
-            f"model ({type(model).__name__}) has no moe_torch experts; build it with SparseMLP, "
-            "or convert it with moe_torch.hf.replace_moe_layer"
-        )
-    return found
-
-
 def find_adapters(model: nn.Module) -> dict[str, tuple[MLPExperts, LowRankAdapter]]:
     """The experts that have an adapter, with it, by their name."""
     found = find_experts(model).items()
     return {name: (e, e.adapter) for name, e in found if isinstance(e.adapter, LowRankAdapter)}
-
-
-def matrix_shape(experts: MLPExperts, side: str) -> tuple[int, int]:
-    """``(outputs, inputs)`` of one expert's projection."""
-    hidden, width = experts.hidden_size, experts.intermediate_size
-    return (width * (2 if experts.gated else 1), hidden) if side == "in" else (hidden, width)
-
-
-def check_whole(name: str, experts: MLPExperts, way_out: str) -> None:
-    if experts._sharding is not None or hasattr(experts.down_proj, "placements"):
-        raise ValueError(f"{name or 'model'} is sharded; {way_out}")
 
 
 def train_only_adapters(model: nn.Module) -> None:

@@ -17,7 +17,7 @@ from moe_torch.layers.policy import RoutingPolicy, policy_of
 from moe_torch.layers.profiling import stage
 from moe_torch.layers.router import Router
 from moe_torch.layers.shared import SharedExpert
-from moe_torch.layers.wrappers import unwrapped
+from moe_torch.layers.wrappers import forms_dense_update, unwrapped
 from moe_torch.ops.activations import Activation
 from moe_torch.ops.tensors import checkpointed
 
@@ -230,7 +230,14 @@ class SparseMLP(nn.Module):
 
     @stage("experts")
     def _run_experts(self, x: Tensor, routing: Routing, max_rows: int | None) -> Tensor:
-        bound = {"max_rows": max_rows} if isinstance(unwrapped(self.experts), MLPExperts) else {}
+        inner, bound = unwrapped(self.experts), {}
+        if isinstance(inner, MLPExperts):
+            bound["max_rows"] = max_rows
+            if inner._frozen is not None and forms_dense_update(self.experts):
+                raise ValueError(
+                    "PEFT would add its update to experts that are packed or offloaded; call "
+                    "moe_torch.hf.accelerate_lora(model) after get_peft_model"
+                )
         y: Tensor = self.experts(x, routing, **bound)
         return y
 

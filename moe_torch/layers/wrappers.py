@@ -25,6 +25,13 @@ def variants(module: nn.Module) -> list[nn.Module]:
     return [inner for each in (original, *_copies(module).values()) for inner in variants(each)]
 
 
+def forms_dense_update(module: nn.Module) -> bool:
+    """Whether a wrapper around experts adds ``BA`` to their weights, as PEFT's own code does."""
+    base = internals.child(module, "base_layer")
+    is_ours = getattr(module, "passes_factors", False)
+    return base is not None and (not is_ours or forms_dense_update(base))
+
+
 def _copies(wrapper: nn.Module) -> dict[str, nn.Module]:
     copies = internals.child(wrapper, "modules_to_save")
     return {} if copies is None else internals.children(copies)

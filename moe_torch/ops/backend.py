@@ -4,6 +4,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from moe_torch.formats.packed import Packed
 from moe_torch.ops.activations import Nonlinearity
 from moe_torch.ops.projection import Projection, ProjectionGradients
 
@@ -11,7 +12,7 @@ BACKENDS = ("auto", "torch", "triton")
 
 
 class Operands(NamedTuple):
-    """What both passes of the fused operation read. The projections have the dtype of ``x``."""
+    """What both passes of the fused operation read. Dense weights have the dtype of ``x``."""
 
     x: Tensor  # [T, H]
     weights: Tensor  # [T, k], fp32 or fp64
@@ -61,7 +62,7 @@ class Backend(Protocol):
         """``[rows, I]``: what forward multiplied each filled row's activation by."""
 
     def grouped_product(
-        self, rows: Tensor, weight: Tensor, counts: Tensor, bias: Tensor | None
+        self, rows: Tensor, weight: Tensor | Packed, counts: Tensor, bias: Tensor | None
     ) -> Tensor:
         """``rows[R, K] @ weight[e, N, K].T + bias[e, N]`` by group; zero past the last group."""
 

@@ -7,6 +7,7 @@ from torch.nn import functional
 
 from moe_core import Routing, combine, permute, sort_by_expert
 from moe_torch.ops.activations import activate
+from moe_torch.ops.frozen import frozen_product
 from moe_torch.ops.grouped import grouped_linear
 from moe_torch.ops.projection import Projection
 from moe_torch.ops.spec import Spec
@@ -42,7 +43,13 @@ def composed_mlp(
 
 
 def _project(rows: Tensor, p: Projection, counts: Tensor, backend: str) -> Tensor:
-    out = grouped_linear(rows, p.data, counts, p.bias, backend=backend)
+    if isinstance(p.data, Tensor) and p.data.device == rows.device:
+        out = grouped_linear(rows, p.data, counts, p.bias, backend=backend)
+    else:
+        out = frozen_product(rows, p.data, counts, backend)
+        if p.bias is not None:  # A bias is a weight whose input is always 1.
+            ones = rows.new_ones(rows.shape[0], 1)
+            out = out + grouped_linear(ones, p.bias[:, :, None], counts, backend=backend)
     if p.lora_a is None or p.lora_b is None:
         return out
     low = grouped_linear(rows, p.lora_a, counts, backend=backend) * p.lora_scale

@@ -13,16 +13,18 @@ from torch.utils.flop_counter import register_flop_formula
 
 from moe_core import Routing, checks
 from moe_torch import internals
+from moe_torch.formats.packed import Packed
 from moe_torch.ops.activations import Nonlinearity, activation_of, describe
 from moe_torch.ops.backend import Gradients, Operands, Saved
 from moe_torch.ops.composed import composed_mlp
-from moe_torch.ops.projection import Projection, ProjectionGradients
+from moe_torch.ops.offload import on_device
+from moe_torch.ops.projection import Projection, ProjectionGradients, put_together, take_apart
 from moe_torch.ops.selection import select_backend
 from moe_torch.ops.spec import Spec
 from moe_torch.ops.tensors import no_autocast, rows_needed
 from moe_torch.ops.torch_backend import decoding
 
-_FIELDS = ProjectionGradients._fields
+_FIELDS = (*ProjectionGradients._fields, "scale", "global_scale")
 _NAMES = ("x", "weights", *(f"{side}.{field}" for field in _FIELDS for side in ("up", "down")))
 _WAY_OUT = "pass fused=False to expert_mlp or MLPExperts, or set layer.experts.fused = False"
 
@@ -44,16 +46,22 @@ def fused_mlp(
     tensors, layout = _flatten(Operands(x, weights, up.to(x.dtype), down.to(x.dtype), step))
     seed = torch.randint(2**62, (), device=x.device) if step.dropout else None
     learning = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
-    options = (layout, up.lora_scale, down.lora_scale, *step, spec.backend)
+    formats = take_apart(up.data)[3], take_apart(down.data)[3]
+    options = (layout, *formats, up.lora_scale, down.lora_scale, *step, spec.backend)
     y: Tensor = _forward(tensors, indices, seed, rows, learning and not spec.recompute, *options)[0]
     return y
 
 
 def _flatten(operands: Operands) -> tuple[list[Tensor], str]:
-    pairs = zip(operands.up.tensors, operands.down.tensors, strict=True)
+    pairs = zip(_tensors(operands.up), _tensors(operands.down), strict=True)
     every = [operands.x, operands.weights, *(tensor for pair in pairs for tensor in pair)]
     names = [name for name, tensor in zip(_NAMES, every, strict=True) if tensor is not None]
     return [tensor for tensor in every if tensor is not None], " ".join(names)
+
+
+def _tensors(p: Projection) -> tuple[Tensor | None, ...]:
+    data, scale, global_scale, _ = take_apart(p.data)
+    return data, p.bias, p.lora_a, p.lora_b, scale, global_scale
 
 
 def _unflatten(values: Sequence[Any], layout: str) -> tuple[Any, Any, list[Any], list[Any]]:
@@ -64,17 +72,23 @@ def _unflatten(values: Sequence[Any], layout: str) -> tuple[Any, Any, list[Any],
 
 
 def _operands(tensors: Sequence[Tensor], seed: Tensor | None, options: Sequence[Any]) -> Operands:
-    layout, up_scale, down_scale, *step, _ = options
+    layout, up_format, down_format, up_scale, down_scale, *step, _ = options
     x, weights, up, down = _unflatten(tensors, layout)
-    # PEFT's B has no unit stride in any one expert. A copy made here is not saved for backward.
-    up[3], down[3] = (b if b is None else b.contiguous() for b in (up[3], down[3]))
-    projections = Projection(*up, up_scale), Projection(*down, down_scale)  # type: ignore[call-arg]
+    projections = _projection(up, up_format, up_scale), _projection(down, down_format, down_scale)
     return Operands(x, weights, *projections, Nonlinearity(*step), seed)
 
 
+def _projection(tensors: Sequence[Any], format: str, lora_scale: float) -> Projection:
+    data, bias, a, b, scale, global_scale = tensors
+    # PEFT's B has no unit stride in any one expert. A copy made here is not saved for backward.
+    b = b if b is None else b.contiguous()
+    return Projection(put_together(data, scale, global_scale, format), bias, a, b, lora_scale)
+
+
 _OPTIONS = (
-    "str layout, float up_scale, float down_scale, str activation, bool gated, bool interleaved, "
-    "float alpha, float limit, float dropout, str backend"
+    "str layout, str up_format, str down_format, float up_scale, float down_scale, "
+    "str activation, bool gated, bool interleaved, float alpha, float limit, "
+    "float dropout, str backend"
 )
 
 
@@ -87,7 +101,7 @@ _OPTIONS = (
 def _forward(
     tensors: list[Tensor], indices: Tensor, seed: Any, rows: int, keep_h: bool, *options: Any
 ) -> tuple[Tensor, ...]:
-    operands = _operands(tensors, seed, options)
+    operands = _operands(on_device(tensors, indices.device, indices), seed, options)
     with no_autocast(operands.x):
         backend = select_backend(options[-1], operands.x)
         y, saved = backend.mlp_forward(operands, indices, rows, keep_h)
@@ -96,9 +110,9 @@ def _forward(
 
 @_forward.register_fake
 def _(
-    tensors: list[Tensor], indices: Tensor, seed: Any, rows: int, keep_h: bool, *_: Any
+    tensors: list[Tensor], indices: Tensor, seed: Any, rows: int, keep_h: bool, *options: Any
 ) -> tuple[Tensor, ...]:
-    x, (experts, columns, _depth) = tensors[0], tensors[2].shape
+    x, (experts, columns, _depth) = tensors[0], _operands(tensors, seed, options).up.data.shape
     h = x.new_empty(rows if keep_h else 0, columns)
     return x.new_empty(x.shape), h, indices.new_empty(rows), indices.new_empty(experts)
 
@@ -112,7 +126,8 @@ def _(
 def _backward(
     dy: Tensor, needs: list[bool], tensors: Any, saved: Any, seed: Any, *options: Any
 ) -> list[Tensor]:
-    operands, grads = _operands(tensors, seed, options), _destinations(tensors, needs)
+    operands = _operands(on_device(tensors, dy.device), seed, options)
+    grads = _destinations(tensors, needs)
     with no_autocast(dy):
         backend = select_backend(options[-1], dy)
         backend.mlp_backward(dy, operands, Saved(*saved), _gradients(grads, options[0]))
@@ -138,7 +153,7 @@ def _is_transposed(tensor: Tensor) -> bool:
 
 def _gradients(grads: Sequence[Tensor | None], layout: str) -> Gradients:
     x, weights, up, down = _unflatten(grads, layout)
-    return Gradients(x, weights, ProjectionGradients(*up), ProjectionGradients(*down))
+    return Gradients(x, weights, ProjectionGradients(*up[:4]), ProjectionGradients(*down[:4]))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -203,7 +218,7 @@ _backward.register_autograd(_refuse_second_derivative)
 @register_flop_formula(torch.ops.moe_torch.expert_mlp, get_raw=True)
 def _(tensors: Any, indices: Any, seed: Any, rows: int, _: bool, *options: Any, **__: Any) -> int:
     operands = _operands(tensors, seed, options)
-    return rows * (_flops(operands.up.tensors) + _flops(operands.down.tensors))
+    return rows * (_flops(operands.up[:4]) + _flops(operands.down[:4]))
 
 
 @register_flop_formula(torch.ops.moe_torch.expert_mlp_backward, get_raw=True)
@@ -212,11 +227,11 @@ def _(dy: Any, needs: Any, tensors: Any, saved: Any, seed: Any, *options: Any, *
     out = _gradients([t if n else None for t, n in zip(tensors, needs, strict=True)], options[0])
     needs_dh = out.x is not None or out.up.is_wanted
     up_products = int(out.x is not None) + int(h.shape[0] < order.shape[0])
-    flops = _flops(operands.up.tensors) * up_products + _flops(out.up) + _flops(out.down)
-    flops += _flops(operands.down.tensors) * int(needs_dh or out.weights is not None)
+    flops = _flops(operands.up[:4]) * up_products + _flops(out.up) + _flops(out.down)
+    flops += _flops(operands.down[:4]) * int(needs_dh or out.weights is not None)
     return flops * int(order.shape[0])
 
 
-def _flops(stacks: Sequence[Tensor | None]) -> int:
+def _flops(stacks: Sequence[Tensor | Packed | None]) -> int:
     """Of one row's products with these matrices."""
-    return sum(2 * t.shape[1] * t.shape[2] for t in stacks if t is not None and t.dim() == 3)
+    return sum(2 * t.shape[1] * t.shape[2] for t in stacks if t is not None and len(t.shape) == 3)

@@ -5,13 +5,14 @@ import math
 from torch import Tensor
 
 from moe_core import Routing, checks
+from moe_torch.formats.packed import Packed
 from moe_torch.ops.activations import Activation, check_activation, is_fusable
 from moe_torch.ops.backend import BACKENDS
 from moe_torch.ops.composed import composed_mlp
 from moe_torch.ops.fused import fused_mlp
-from moe_torch.ops.projection import Projection
+from moe_torch.ops.projection import Projection, take_apart
 from moe_torch.ops.spec import Spec
-from moe_torch.ops.tensors import check_operands, check_stack, compute_dtype, shaped
+from moe_torch.ops.tensors import check_dtype, check_operands, check_stack, compute_dtype, shaped
 
 
 def expert_mlp(
@@ -97,17 +98,25 @@ def check_projections(
     gated: bool,
     names: tuple[str, str],
     bias_names: tuple[str, str] | None = None,
+    offloaded: bool = False,
 ) -> None:
     """Require shapes, dtypes and devices that fit, naming the tensors as the caller knows them."""
     first, second = names
     b_in, b_out = bias_names or (f"{first}_bias", f"{second}_bias")
-    check_stack(second, down.data, "[experts, hidden, width]")
-    check_operands("x", x, **{first: up.data, second: down.data, b_in: up.bias, b_out: down.bias})
+    if not isinstance(down.data, Packed):
+        check_stack(second, down.data, "[experts, hidden, width]")
+    check_operands("x", x, **{b_in: up.bias, b_out: down.bias})
+    for name, data in ((first, up.data), (second, down.data)):
+        if not isinstance(data, Packed):
+            checks.check_floating(name, data)
+            check_dtype("x", x, name, data)
+        if not offloaded:
+            checks.check_device(name, take_apart(data)[0], "x", x)
     num_experts, hidden, width = down.data.shape
     columns = 2 * width if gated else width
     layout = "[experts, 2 * width, hidden] with a gate" if gated else "[experts, width, hidden]"
-    checks.check_shape(
-        first, up.data, (num_experts, columns, hidden), f"{layout}, to match {second}"
+    checks.check_size(
+        first, up.data.shape, (num_experts, columns, hidden), f"{layout}, to match {second}"
     )
     checks.check_shape("x", x, (*x.shape[:-1], hidden), "with the experts' hidden size last")
     for name, bias_name, p in ((first, b_in, up), (second, b_out, down)):

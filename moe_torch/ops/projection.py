@@ -5,6 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from moe_torch.formats.packed import Packed
+
+DENSE = "dense"
+
 
 class Projection(NamedTuple):
     """For expert ``e``: ``data[e] @ x + bias[e] + lora_scale * lora_b[e] @ (lora_a[e] @ x)``.
@@ -12,15 +16,11 @@ class Projection(NamedTuple):
     Tensors have any strides.
     """
 
-    data: Tensor  # [E, out, in]
+    data: Tensor | Packed  # [E, out, in]
     bias: Tensor | None = None  # [E, out]
     lora_a: Tensor | None = None  # [E, rank, in]
     lora_b: Tensor | None = None  # [E, out, rank]
     lora_scale: float = 1.0
-
-    @property
-    def tensors(self) -> tuple[Tensor | None, ...]:
-        return self.data, self.bias, self.lora_a, self.lora_b
 
     def with_lora(self, a: Tensor, b: Tensor, scale: float) -> "Projection":
         """With one more adapter. Several act as one, whose rank is the sum of theirs."""
@@ -36,8 +36,9 @@ class Projection(NamedTuple):
         return Projection(self.data.mT, None, self.lora_b.mT, self.lora_a.mT, self.lora_scale)
 
     def to(self, dtype: torch.dtype) -> "Projection":
+        """Packed weights stay as they are: they are unpacked to the dtype of the rows."""
         data, bias, a, b = (
-            t if t is None or t.dtype == dtype else t.to(dtype) for t in self.tensors
+            t.to(dtype) if isinstance(t, Tensor) and t.dtype != dtype else t for t in self[:4]
         )
         return Projection(data, bias, a, b, self.lora_scale)  # type: ignore[arg-type]
 
@@ -58,3 +59,14 @@ class ProjectionGradients(NamedTuple):
     @property
     def is_wanted(self) -> bool:
         return self.needs_input or self.bias is not None
+
+
+def take_apart(data: Tensor | Packed) -> tuple[Tensor, Tensor | None, Tensor | None, str]:
+    """The data, the two scales and the format, which an operator can take."""
+    return data[:4] if isinstance(data, Packed) else (data, None, None, DENSE)
+
+
+def put_together(
+    data: Tensor, scale: Tensor | None, global_scale: Tensor | None, format: str
+) -> Tensor | Packed:
+    return data if scale is None else Packed(data, scale, global_scale, format)

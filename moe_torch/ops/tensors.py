@@ -30,11 +30,15 @@ def check_operands(name: str, x: Tensor, **parameters: Tensor | None) -> None:
             continue
         checks.check_floating(label, parameter)
         checks.check_device(label, parameter, name, x)
-        if parameter.dtype != x.dtype and compute_dtype(parameter) != compute_dtype(x):
-            raise TypeError(
-                f"{name} has dtype {x.dtype} but {label} has {parameter.dtype}; "
-                "cast one of them, or use torch.autocast"
-            )
+        check_dtype(name, x, label, parameter)
+
+
+def check_dtype(name: str, x: Tensor, label: str, parameter: Tensor) -> None:
+    if parameter.dtype != x.dtype and compute_dtype(parameter) != compute_dtype(x):
+        raise TypeError(
+            f"{name} has dtype {x.dtype} but {label} has {parameter.dtype}; "
+            "cast one of them, or use torch.autocast"
+        )
 
 
 def check_stack(name: str, weight: Tensor, layout: str) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from moe_torch.internals import onednn_linear
+from moe_torch.internals import onednn_linear, onednn_multiplies
 
 # A call into oneDNN costs about as much as this many multiplications.
 _ONEDNN_WORK = 1 << 20
@@ -19,6 +19,7 @@ _PANEL = 1 << 18
 _FEW_ROWS, _BANDS, _BANDED_WEIGHT = 32, 16, 1 << 16
 # Up to this many rows are never padded.
 _EXACT_ROWS = 16
+_DOT_ROWS = 6
 
 
 def linear(rows: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
@@ -27,6 +28,8 @@ def linear(rows: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
     The rows that follow ``out`` in its storage may be overwritten.
     """
     count, (outputs, inputs) = rows.shape[0], weight.shape
+    if _is_widened(rows) and not _suits_dot_products(rows, weight):
+        return _narrowed(linear(rows.float(), weight.float()), rows.dtype, out)
     if rows.dtype == torch.float32 and rows.is_cpu:
         if _suits_onednn(count, outputs, inputs) and _is_dense(weight):
             return onednn_linear(_extended(rows), weight)[:count]
@@ -46,6 +49,8 @@ def biased_linear(rows: Tensor, weight: Tensor, bias: Tensor, out: Tensor) -> No
     """Write ``rows @ weight.T + bias`` to ``out``, with half precision rounded once."""
     if rows.element_size() > 2:
         torch.add(linear(rows, weight, out), bias, out=out)
+    elif _is_widened(rows):
+        torch.add(linear(rows.float(), weight.float()), bias, out=out)
     else:
         longer = _extended(rows) if rows.is_cpu else rows
         out.copy_(functional.linear(longer, weight, bias)[: rows.shape[0]])
@@ -78,6 +83,11 @@ def outer(left: Tensor, right: Tensor, out: Tensor, add: bool = False) -> None:
     if out.stride(1) != 1:
         left, right, out = right, left, out.T
     count, (outputs, inputs) = left.shape[0], out.shape
+    if _is_widened(left):
+        wide = out.float() if add else out.new_empty(out.shape, dtype=torch.float32)
+        outer(left.float(), right.float(), wide, add)
+        out.copy_(wide)
+        return
     fp32 = left.dtype == torch.float32 and left.is_cpu
     if fp32 and count >= _FEW_ROWS and _suits_onednn(count, outputs, inputs):
         right, height = _padded(right).T, max(_PANEL // inputs, _ONEDNN_NARROWEST)
@@ -93,6 +103,11 @@ def outer(left: Tensor, right: Tensor, out: Tensor, add: bool = False) -> None:
         out.copy_(torch.mm(right.T, left).T)
     else:
         torch.mm(left.T, right, out=out)
+
+
+def product_dtype(rows: Tensor) -> torch.dtype:
+    """The dtype in which ``linear`` multiplies these rows. It takes a weight in that dtype too."""
+    return torch.float32 if _is_widened(rows) else rows.dtype
 
 
 @functools.cache
@@ -115,8 +130,25 @@ def _is_dense(weight: Tensor) -> bool:
     return weight.is_contiguous() or weight.T.is_contiguous()
 
 
+def _is_widened(rows: Tensor) -> bool:
+    """Without instructions for a 16-bit type, torch's products are 8 to 100 times slower in it."""
+    return _is_half_on_cpu(rows) and not _has_instructions(rows.dtype)
+
+
+_has_instructions = functools.cache(onednn_multiplies)
+
+
+def _suits_dot_products(rows: Tensor, weight: Tensor) -> bool:
+    """torch widens in registers there, which beats a widened copy for a few rows."""
+    return rows.shape[0] <= _DOT_ROWS and weight.stride(1) == 1 and weight.dtype == rows.dtype
+
+
+def _narrowed(result: Tensor, dtype: torch.dtype, out: Tensor | None) -> Tensor:
+    return result.to(dtype) if out is None else out.copy_(result)
+
+
 def _is_half_on_cpu(rows: Tensor) -> bool:
-    """torch itself sends these to oneDNN."""
+    """torch itself sends these to oneDNN, where the CPU has their instructions."""
     return rows.element_size() == 2 and rows.is_cpu
 
 

@@ -7,7 +7,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from moe_torch.formats.packed import Packed
 from moe_torch.ops.torch_backend import blas
+from moe_torch.ops.torch_backend.unpacking import Unpacker
 
 # Elements in a block's widest buffer: enough to hide the cost of a call, and still in cache.
 _BLOCK_ELEMENTS = 1 << 19
@@ -26,6 +28,7 @@ class Block:
     stop: int
     experts: list[int]
     sizes: list[int]
+    unpack: Unpacker  # Shared by the blocks of one plan.
     continues: bool = False  # Its one expert also has the rows before it.
 
     @property
@@ -33,17 +36,22 @@ class Block:
         return slice(self.start, self.stop)
 
     def project(
-        self, rows: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, scratch: bool = True
+        self,
+        rows: Tensor,
+        weight: Tensor | Packed,
+        bias: Tensor | None,
+        out: Tensor,
+        scratch: bool = True,
     ) -> Tensor:
         """``rows @ weight[e].T + bias[e]`` for each expert: in ``out``, unless that is scratch."""
-        if self._is_tiny(weight):
+        if isinstance(weight, Tensor) and self._is_tiny(weight):
             result = self._batched_product(rows, weight, bias)
             return torch.index_select(result, 0, self._places.to(rows.device), out=out)
         for expert, source, target in zip(self.experts, *self._split(rows, out), strict=True):
             if bias is not None:
-                blas.biased_linear(source, weight[expert], bias[expert], target)
+                blas.biased_linear(source, self.unpack(weight, expert), bias[expert], target)
                 continue
-            result = blas.linear(source, weight[expert], target)
+            result = blas.linear(source, self.unpack(weight, expert), target)
             if scratch and len(self.experts) == 1:
                 return result
             if result is not target:
@@ -120,20 +128,20 @@ def plan_blocks(counts: Sequence[int], like: Tensor, other_width: int) -> list[B
     most = _MOST_ELEMENTS // 2 if blas.onednn_beats_blas() else _MOST_ELEMENTS
     alone = max(min(most // widest, _MOST_ROWS), together, _FAST_ROWS)
     blocks: list[Block] = []
-    start = 0
+    start, unpack = 0, Unpacker(like)
     for expert, count in enumerate(counts):
         if count == 0:
             continue
         last = blocks[-1] if blocks else None
         if last and not last.continues and start + count - last.start <= together:
             experts, sizes = [*last.experts, expert], [*last.sizes, count]
-            blocks[-1] = Block(last.start, start + count, experts, sizes)
+            blocks[-1] = Block(last.start, start + count, experts, sizes, unpack)
             start += count
             continue
         pieces = -(-count // alone) if cut else 1
         for piece in range(pieces):
             size = (count + piece) // pieces
-            blocks.append(Block(start, start + size, [expert], [size], piece > 0))
+            blocks.append(Block(start, start + size, [expert], [size], unpack, piece > 0))
             start += size
     return blocks
 

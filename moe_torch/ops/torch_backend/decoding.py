@@ -8,10 +8,12 @@ from torch import Tensor
 
 from moe_core import checks
 from moe_torch import internals
+from moe_torch.formats.packed import Packed
 from moe_torch.ops.activations import activate, activation_of
 from moe_torch.ops.backend import Operands
 from moe_torch.ops.projection import Projection
 from moe_torch.ops.torch_backend import blas
+from moe_torch.ops.torch_backend.integer_products import packed_linear
 
 # Up to here a plan in Python is cheaper than a sort, and all rows fit in cache.
 _MOST_SLOTS = 1024
@@ -56,7 +58,7 @@ def decode(operands: Operands, indices: Tensor) -> Tensor:
     slots_of.pop(-1, None)
     if not slots_of:
         return torch.zeros_like(x)
-    small = up.data.shape[1] * x.shape[1] <= _SMALL_WEIGHT
+    small = isinstance(up.data, Tensor) and up.data.shape[1] * x.shape[1] <= _SMALL_WEIGHT
     runs = _plan_runs(slots_of, blas.most_batched_rows(x) if small else 0)
 
     # A padding row repeats its expert's last slot, and is summed into a spare token.
@@ -91,7 +93,9 @@ def _project(rows: Tensor, p: Projection, plan: _Plan) -> Tensor:
     return out
 
 
-def _multiply(rows: Tensor, stack: Tensor, plan: _Plan) -> Tensor:
+def _multiply(rows: Tensor, stack: Tensor | Packed, plan: _Plan) -> Tensor:
+    if isinstance(stack, Packed):
+        return packed_linear(rows, plan.sizes, stack, [run.first for run in plan.runs])
     stack = stack if stack.dtype == rows.dtype else stack.to(rows.dtype)
     parts = zip(plan.runs, rows.split_with_sizes(plan.sizes), strict=True)
     return torch.cat(

@@ -2,10 +2,13 @@
 
 from torch import Tensor
 
+from moe_torch.formats.packed import Packed
 from moe_torch.ops.torch_backend.blocks import plan_blocks, zero_idle
 
 
-def grouped_product(rows: Tensor, weight: Tensor, counts: Tensor, bias: Tensor | None) -> Tensor:
+def grouped_product(
+    rows: Tensor, weight: Tensor | Packed, counts: Tensor, bias: Tensor | None
+) -> Tensor:
     out = rows.new_empty(rows.shape[0], weight.shape[1])
     sizes = _checked_sizes(counts, rows)
     for block in plan_blocks(sizes, rows, weight.shape[1]):

@@ -47,7 +47,7 @@ def _backward(dy: Tensor, operands: Operands, saved: Saved, out: Gradients) -> N
         products.project_and_activate(x_rows, up, counts, step, None, h, None)
     dh = x.new_empty(rows, columns) if out.x is not None or out.up.is_wanted else None
     scaled_a = x.new_empty(rows, width) if out.down.needs_input else None
-    parts = products.count_partials(rows, back) + (down.bias is not None)
+    parts = products.count_partials(dy_rows, back) + (down.bias is not None)
     partials = None if out.weights is None else weights.new_empty(rows, parts)
     low = products.project_and_differentiate(
         dy_rows, scales, back, counts, step, seed, h, Differentiated(dh, scaled_a, partials)
@@ -83,8 +83,9 @@ def _backward(dy: Tensor, operands: Operands, saved: Saved, out: Gradients) -> N
 def dropout_factors(operands: Operands, saved: Saved) -> Tensor:
     """Read off experts whose activation is 1 everywhere."""
     (num_experts, _, width), rows = operands.down.data.shape, saved.order.shape[0]
-    ones = Projection(operands.weights.new_ones(num_experts, width, 1))
-    factors, inputs = ones.data.new_ones(rows, width), Rows(ones.data.new_ones(rows, 1))
+    new_ones = operands.weights.new_ones
+    ones = Projection(new_ones(num_experts, width, 1))
+    factors, inputs = new_ones(rows, width), Rows(new_ones(rows, 1))
     step = describe("relu", False, False, operands.step.dropout)
     products.project_and_activate(inputs, ones, saved.counts, step, operands.seed, None, factors)
     return factors

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from moe_torch.formats.packed import Packed
 from moe_torch.kernels import projections
 from moe_torch.ops.activations import Nonlinearity, clamp_has_slope_at_bound
 from moe_torch.ops.projection import Projection
@@ -30,7 +31,9 @@ class Differentiated(NamedTuple):
     partials: Tensor | None  # Its leading columns.
 
 
-def grouped_product(rows: Tensor, weight: Tensor, counts: Tensor, bias: Tensor | None) -> Tensor:
+def grouped_product(
+    rows: Tensor, weight: Tensor | Packed, counts: Tensor, bias: Tensor | None
+) -> Tensor:
     out = rows.new_empty(rows.shape[0], weight.shape[1])
     source = Rows(launch.unit_stride(rows))
     project(source, Projection(weight, bias), counts.contiguous(), out, zero_tail=True)
@@ -48,8 +51,8 @@ def project(
 ) -> Tensor | None:
     """Write ``p`` of the rows to ``out``. Like the next two, return ``low_rank`` of them."""
     low = low_rank(rows, p, counts)
-    pointers = (*rows, p.data, _dense(p.bias), low, _dense(p.lora_b), counts, out)
-    rest = (rows.matrix.stride(0), *p.data.stride(), out.stride(0), factor)
+    pointers = (*rows, *_pointers(p.data), _dense(p.bias), low, _dense(p.lora_b), counts, out)
+    rest = (rows.matrix.stride(0), *_strides(p.data), out.stride(0), factor)
     _launch(projections.product, pointers, out.shape[0], p, 1, rest, ZERO_TAIL=zero_tail)
     return low
 
@@ -65,8 +68,18 @@ def project_and_activate(
 ) -> Tensor | None:
     """Fill those that are given of the first projection ``h`` and its activation ``a``."""
     low = low_rank(x, up, counts)
-    pointers = (*x, up.data, _dense(up.bias), low, _dense(up.lora_b), counts, seed, h, a)
-    rest = (x.matrix.stride(0), *up.data.stride(), step.alpha, step.limit, step.dropout)
+    pointers = (
+        *x,
+        *_pointers(up.data),
+        _dense(up.bias),
+        low,
+        _dense(up.lora_b),
+        counts,
+        seed,
+        h,
+        a,
+    )
+    rest = (x.matrix.stride(0), *_strides(up.data), step.alpha, step.limit, step.dropout)
     kernel, parts = projections.project_and_activate, 2 if step.gated else 1
     _launch(kernel, pointers, x.height, up, parts, rest, **_activation(step))
     return low
@@ -84,9 +97,9 @@ def project_and_differentiate(
 ) -> Tensor | None:
     """Take ``dy`` through ``back``, the second projection's transpose, and the activation."""
     low = low_rank(dy, back, counts)
-    pointers = (*dy, scales, back.data, low, _dense(back.lora_b), counts, seed, h, *out)
+    pointers = (*dy, scales, *_pointers(back.data), low, _dense(back.lora_b), counts, seed, h, *out)
     partial_stride = 0 if out.partials is None else out.partials.stride(0)
-    strides = (dy.matrix.stride(0), *back.data.stride(), partial_stride)
+    strides = (dy.matrix.stride(0), *_strides(back.data), partial_stride)
     rest = (*strides, step.alpha, step.limit, step.dropout)
     kernel = projections.project_and_differentiate
     _launch(kernel, pointers, dy.height, back, 1, rest, **_activation(step))
@@ -102,15 +115,16 @@ def low_rank(rows: Rows, p: Projection, counts: Tensor) -> Tensor | None:
     return low
 
 
-def count_partials(rows: int, back: Projection) -> int:
+def count_partials(dy: Rows, back: Projection) -> int:
     """The partial sums of a row's ``ds``: one for each tile, whose width tuning leaves alone."""
-    return ceil_div(back.data.shape[1], _tiles(rows, back.data, True)[0].n)
+    return ceil_div(back.data.shape[1], _tiles(dy.matrix, dy.height, back.data, True)[0].n)
 
 
-def _tiles(rows: int, weight: Tensor, derivative: bool) -> tuple[Tile, ...]:
+def _tiles(like: Tensor, rows: int, weight: Tensor | Packed, derivative: bool) -> tuple[Tile, ...]:
     num_experts, columns, depth = weight.shape
-    arch, itemsize = launch.machine(weight.device).arch, weight.element_size()
-    return settings.row_tiles(arch, itemsize, rows / num_experts, columns, depth, derivative)
+    arch, itemsize = launch.machine(like.device).arch, like.element_size()
+    tiles = settings.row_tiles(arch, itemsize, rows / num_experts, columns, depth, derivative)
+    return settings.for_unpacking(tiles) if isinstance(weight, Packed) else tiles
 
 
 def _launch(
@@ -123,17 +137,17 @@ def _launch(
     **options: Any,
 ) -> None:
     """Cover ``rows`` by ``p``'s outputs, of which ``parts`` columns make one unit."""
-    weight = p.data
+    like, weight = pointers[0], p.data
     num_experts, columns, depth = weight.shape
-    tiles = _tiles(rows, weight, kernel is projections.project_and_differentiate)
+    tiles = _tiles(like, rows, weight, kernel is projections.project_and_differentiate)
 
     def programs(m: int, n: int) -> int:
         # The counts stay on the device, so allow a ragged tile for each group and for the tail.
         return (rows + min(num_experts + 1, rows) * (m - 1)) // m * ceil_div(columns, n)
 
     sizes = (rows, num_experts, columns // parts, depth)
-    options.update(RANK=0 if p.lora_b is None else p.lora_b.shape[2])
-    options.update(EXPERTS=expert_lanes(num_experts), PRECISION=launch.precision(weight))
+    options.update(PACKING=_packing(weight), RANK=0 if p.lora_b is None else p.lora_b.shape[2])
+    options.update(EXPERTS=expert_lanes(num_experts), PRECISION=launch.precision(like))
     launch.run_tiled(kernel, tiles, programs, *pointers, *sizes, *rest, **options)
 
 
@@ -146,6 +160,26 @@ def _activation(step: Nonlinearity) -> dict[str, Any]:
     is_open = step.name == "clamped_swiglu" and not clamp_has_slope_at_bound()
     name = "clamped_swiglu_open" if is_open else step.name
     return {"ACTIVATION": name, "GATED": step.gated, "INTERLEAVED": step.interleaved}
+
+
+def _pointers(weight: Tensor | Packed) -> tuple[Tensor | None, ...]:
+    if isinstance(weight, Tensor):
+        return weight, None, None
+    # A kernel's tuple cannot hold None, so the scale also stands in for a missing global one.
+    global_scale = weight.scale if weight.global_scale is None else weight.global_scale
+    return tuple(tensor.contiguous() for tensor in (weight.values, weight.scale, global_scale))
+
+
+def _strides(weight: Tensor | Packed) -> tuple[int | None, ...]:
+    return weight.stride() if isinstance(weight, Tensor) else (None, None, None)
+
+
+def _packing(weight: Tensor | Packed) -> tuple[Any, ...] | None:
+    if isinstance(weight, Tensor):
+        return None
+    outputs = weight.shape[2 if weight.transposed else 1]
+    bands = 1 if weight.global_scale is None else weight.global_scale.shape[1]
+    return weight.format, weight.transposed, *weight.block, outputs // bands
 
 
 def _dense(small: Tensor | None) -> Tensor | None:

@@ -1,0 +1,29 @@
+"""int8, with a scale for each output row, or for each of a checkpoint's groups.
+
+``values[N, 1, K]`` in two's complement, and ``scale[N, groups]``.
+"""
+
+import torch
+from torch import Tensor
+
+from moe_torch.formats.elements import Matrix, to_integers
+from moe_torch.formats.scratch import Scratch
+
+MULTIPLES = 1, 1
+
+
+def pack(weight: Tensor) -> Matrix:
+    integers, scale = to_integers(weight, weight.shape[1], 8)
+    return Matrix(integers.view(torch.uint8)[:, None], scale)
+
+
+def shape(values: torch.Size) -> tuple[int, int]:
+    return values[0], values[2]
+
+
+def decode(values: Tensor, dtype: torch.dtype, scratch: Scratch) -> Tensor:
+    return scratch.get("weight", dtype, *shape(values.shape)).copy_(values[:, 0].view(torch.int8))
+
+
+def factors(matrix: Matrix) -> Tensor:
+    return matrix.scale

@@ -1,0 +1,51 @@
+"""e2m1, with an e4m3 scale for each 16 inputs, which an fp32 scale of the whole matrix divides.
+
+``values[N, K / 16, 8]``, ``scale[N, K / 16]`` as bytes, and ``global_scale``, of which a checkpoint
+has one for the gate and one for the up projection.
+"""
+
+import torch
+from torch import Tensor
+
+from moe_torch.formats.elements import (
+    E2M1_MAX,
+    E4M3,
+    E4M3_MAX,
+    Matrix,
+    divided,
+    from_e2m1,
+    largest,
+    to_e2m1,
+)
+from moe_torch.formats.scratch import Scratch
+
+MULTIPLES = 1, 16
+_UNUSED_SCALE = 0x20  # 0.125, where a scale would be 0.
+
+
+def pack(weight: Tensor) -> Matrix:
+    sizes = largest(weight, *MULTIPLES)
+    global_scale = (E4M3_MAX * E2M1_MAX / sizes.amax()).nan_to_num(posinf=1.0).reshape(1)
+    scale = (global_scale * (sizes / E2M1_MAX)).clamp_(max=E4M3_MAX).to(E4M3).view(torch.uint8)
+    scale.masked_fill_(scale == 0, _UNUSED_SCALE)
+    values = to_e2m1(divided(weight, _divided_scale(scale, global_scale)))
+    return Matrix(values.unflatten(1, (-1, 8)), scale, global_scale)
+
+
+def shape(values: torch.Size) -> tuple[int, int]:
+    return values[0], values[1] * 16
+
+
+def decode(values: Tensor, dtype: torch.dtype, scratch: Scratch) -> Tensor:
+    return from_e2m1(values, dtype, scratch)
+
+
+def factors(matrix: Matrix) -> Tensor:
+    if matrix.global_scale is None:
+        raise ValueError("nvfp4 weights need a global scale")
+    return _divided_scale(matrix.scale, matrix.global_scale)
+
+
+def _divided_scale(scale: Tensor, global_scale: Tensor) -> Tensor:
+    bands = torch.unflatten(scale.view(E4M3).float(), 0, (len(global_scale), -1))
+    return bands.div_(global_scale[:, None, None]).flatten(0, 1)

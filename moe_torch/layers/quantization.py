@@ -1,0 +1,110 @@
+"""Packing the experts' weights, and expanding them again."""
+
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from moe_core import checks
+from moe_torch.formats import packed
+from moe_torch.formats.packed import FORMATS, Packed
+from moe_torch.formats.scratch import Scratch
+from moe_torch.layers.experts import MLPExperts, check_whole, find_experts
+from moe_torch.layers.initialization import checked_factory
+
+Model = TypeVar("Model", bound=nn.Module)
+
+EXPANDED = "merging has expanded the packed experts to dense weights, which take more memory"
+
+
+@torch.no_grad()
+def pack_experts(model: nn.Module, format: str) -> None:
+    """``quantize_experts``, but for PEFT's wrappers."""
+    checks.check_option("format", format, tuple(FORMATS))
+    found = {n: e for n, e in find_experts(model).items() if _needs_packing(n, e, format)}
+    for path, experts in found.items():
+        experts._hold([pack_stack(dense, format) for dense in _dense_stacks(experts)], path)
+
+
+@torch.no_grad()
+def dequantize_experts(model: Model, dtype: torch.dtype | None = None) -> Model:
+    """Expand packed experts to dense weights, in place, and return the model.
+
+    The model computes what it did, to rounding. The new weights are frozen, and can be unfrozen.
+
+    Args:
+        model: Has packed experts, and is neither sharded nor offloaded.
+        dtype: Default: the one that dense experts would now have in this model.
+
+    Example:
+        >>> from moe_torch import SparseMLP, quantize_experts
+        >>> layer = dequantize_experts(quantize_experts(SparseMLP(4, 64, 32), "int4"))
+        >>> layer.experts.down_proj.shape, layer.experts.down_proj.dtype
+        (torch.Size([4, 64, 32]), torch.float32)
+    """
+    checked_factory(None, dtype)
+    if dtype is not None and dtype.itemsize < 2:
+        raise ValueError(f"dtype={dtype} has under 16 bits; for those, see quantize_experts")
+    found = {name: e for name, e in find_experts(model).items() if e._is_packed}
+    if not found:
+        raise ValueError(
+            f"model ({type(model).__name__}) has no packed experts; see quantize_experts"
+        )
+    for name, experts in found.items():
+        check_whole(name, experts, "load its checkpoint on one process, and expand it there")
+        check_in_memory(experts, "be expanded")
+    for experts in found.values():
+        expand(experts, dtype)
+    return model
+
+
+def pack_stack(dense: Tensor, format: str) -> Packed:
+    """``dense[E, out, in]``, which has been checked."""
+    if dense.is_meta:
+        matrix = packed.pack(dense[0], format)
+        return packed.stack([matrix], len(dense), format)
+    return packed.stack((packed.pack(weight, format) for weight in dense), len(dense), format)
+
+
+@torch.no_grad()
+def expand(experts: MLPExperts, dtype: torch.dtype | None = None) -> None:
+    """Replace one module's packed weights with dense ones."""
+    like, stacks = experts._dense_like, []
+    scratch = Scratch(like.device)
+    for name in experts._names:
+        source = experts._weight(name)
+        if not isinstance(source, Packed):
+            return
+        dense = like.new_empty((source.mT if experts.transposed else source).shape, dtype=dtype)
+        stacks.append(dense := dense.mT if experts.transposed else dense)
+        for expert in () if dense.is_meta else range(len(dense)):
+            dense[expert] = source.unpack(expert, dense.dtype, scratch)
+    experts._hold(stacks, "")
+
+
+def check_in_memory(experts: MLPExperts, action: str) -> None:
+    if experts._frozen is not None and experts._is_offloaded:
+        raise ValueError(experts._frozen.refusal(experts._names[0], action))
+
+
+def _needs_packing(path: str, experts: MLPExperts, format: str) -> bool:
+    """Raises if these experts cannot be packed."""
+    check_whole(path, experts, "call quantize_experts before parallelize or FSDP")
+    if (frozen := experts._frozen) is not None:
+        if {packing.format for packing in frozen.packings.values()} == {format}:
+            return False
+        raise ValueError(frozen.refusal(experts._names[0], f"be quantised to {format!r}"))
+    stored = dict(experts.named_parameters(recurse=False))
+    for name, dense in zip(experts._names, _dense_stacks(experts), strict=True):
+        label = f"{path}.{name}".lstrip(".")
+        if type(stored.get(name)) is not nn.Parameter or dense.element_size() < 2:
+            raise ValueError(f"{label} is parametrized, pruned or quantised; undo that first")
+        if dense.is_meta and "forward" in vars(experts):
+            raise ValueError(f"{label} is offloaded by a device map; load it whole first")
+        packed.check_size(label, dense.shape, format)
+        packed.check_finite(label, dense)
+    return True
+
+
+def _dense_stacks(experts: MLPExperts) -> list[Tensor]:
+    return [data for data in map(experts._weight, experts._names) if isinstance(data, Tensor)]

@@ -1,0 +1,37 @@
+"""``quantize_experts``, which also moves PEFT's adapters to the path that reads packed weights."""
+
+from typing import TypeVar
+
+from torch import nn
+
+from moe_torch.layers.quantization import pack_experts
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def quantize_experts(model: Model, format: str) -> Model:
+    """Round the experts' weights to a small format, in place, and return the model.
+
+    They are then frozen, while routers, biases and adapters can still train. Activations keep
+    their dtype. No more than one expert is ever held unpacked. Build the optimizer afterwards.
+
+    Args:
+        model: Holds ``MLPExperts``, on any device, ``"meta"`` included, and is not yet sharded.
+        format: ``"int8"``, ``"fp8"``, ``"int4"``, ``"mxfp4"`` or ``"nvfp4"``.
+
+    Raises:
+        ValueError: A weight is not finite, or has a size that the format cannot hold. Nothing has
+            changed.
+
+    Example:
+        >>> from moe_torch import SparseMLP
+        >>> layer = quantize_experts(SparseMLP(4, 64, 32), "int4")
+        >>> sum(p.nbytes for p in layer.experts.parameters()) / (4 * 3 * 64 * 32)
+        0.5625
+    """
+    from moe_torch.hf.lora import accelerate_packed, check_peft_reads_packed
+
+    check_peft_reads_packed(model)
+    pack_experts(model, format)
+    accelerate_packed(model)
+    return model
