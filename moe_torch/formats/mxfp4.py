@@ -17,7 +17,7 @@ def pack(weight: Tensor) -> Matrix:
     # The largest value lands in [3.5, 7), so that it rounds to 4 or to 6.
     bits = largest(weight, *MULTIPLES).view(torch.int32)
     scale = (((bits + (1 << 21)) >> 23) - 2).clamp_(0, 252).to(torch.uint8)
-    values = to_e2m1(divided(weight, _powers(scale)))
+    values = to_e2m1(divided(weight, powers(scale)))
     return Matrix(values.unflatten(1, (-1, 16)), scale)
 
 
@@ -30,9 +30,9 @@ def decode(values: Tensor, dtype: torch.dtype, scratch: Scratch) -> Tensor:
 
 
 def factors(matrix: Matrix) -> Tensor:
-    return _powers(matrix.scale)
+    return powers(matrix.scale)
 
 
-def _powers(exponents: Tensor) -> Tensor:
+def powers(exponents: Tensor) -> Tensor:
     """bf16 has the same exponent field, but for the least power, which is subnormal in it."""
     return (exponents.to(torch.int16) << 7).clamp_(min=1 << 6).view(torch.bfloat16)

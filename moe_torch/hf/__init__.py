@@ -3,8 +3,10 @@
 from moe_torch.hf.adapters import save_lora
 from moe_torch.hf.backend import register
 from moe_torch.hf.convert import from_native_module, replace_moe_layer
+from moe_torch.hf.loading import from_pretrained
 from moe_torch.hf.lora import accelerate_lora
 from moe_torch.hf.peft_files import load_lora
+from moe_torch.hf.saving import save_pretrained
 from moe_torch.hf.trainer import attach
 from moe_torch.hf.upcycling import upcycle
 
@@ -12,9 +14,11 @@ __all__ = [
     "accelerate_lora",
     "attach",
     "from_native_module",
+    "from_pretrained",
     "load_lora",
     "register",
     "replace_moe_layer",
     "save_lora",
+    "save_pretrained",
     "upcycle",
 ]

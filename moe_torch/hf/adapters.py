@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from moe_torch import internals
+from moe_torch.hf import private_api
 from moe_torch.hf.low_rank import peft_swaps_factors
 from moe_torch.hf.peft_switches import owners_of
 from moe_torch.hf.saving import check_stock_routing, read_tensors, write_tensors
@@ -124,7 +125,7 @@ def is_peft_model(model: nn.Module) -> bool:
 
 def has_peft_adapter(model: nn.Module) -> bool:
     """Also true after transformers' ``add_adapter``, which makes no ``PeftModel``."""
-    return is_peft_model(model) or getattr(model, "_hf_peft_config_loaded", False)
+    return is_peft_model(model) or private_api.saves_only_adapters(model)
 
 
 def fits_one_adapter(model: Any) -> bool:

@@ -4,8 +4,8 @@
 """
 
 import copy
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -80,6 +80,79 @@ def init_module(model: Any, module: nn.Module) -> None:
 def set_initializer(model: nn.Module, function: Callable[[nn.Module], None]) -> None:
     """Have ``init_weights`` call ``function`` on each module."""
     vars(model)["_init_weights"] = function
+
+
+# Checkpoints. The table that maps a family's files to its modules has no public reader.
+
+
+class Conversion(NamedTuple):
+    """What transformers does to a stored tensor that it does not merely rename."""
+
+    converter: Any
+    pattern: str
+    model: Any
+
+    @property
+    def only_stacks(self) -> bool:
+        """Whether it stacks one matrix for each expert, and then at most joins such stacks."""
+        steps = [(type(op).__name__, getattr(op, "dim", None)) for op in self.converter.operations]
+        return steps in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
+
+    @property
+    def part(self) -> int:
+        return int(self.converter.source_patterns.index(self.pattern))
+
+    @property
+    def parts(self) -> int:
+        return len(self.converter.source_patterns)
+
+    def run(self, target: str, sources: Iterable[tuple["Conversion", str, Tensor]]) -> Tensor:
+        converter = copy.deepcopy(self.converter)
+        for conversion, key, tensor in sources:
+            converter.add_tensor(target, key, conversion.pattern, tensor)
+        result = converter.convert(target, model=self.model, config=self.model.config)[target]
+        return result[0] if isinstance(result, list) else result  # type: ignore[no-any-return]
+
+
+def key_renamer(model: Any, key_mapping: Any) -> Callable[[str], tuple[str, Conversion | None]]:
+    """From a checkpoint's key to the model's name for it, as loading goes."""
+    from transformers import core_model_loading as loading
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    table, state = get_model_conversion_mapping(model, key_mapping), model.state_dict()
+    renamings = [entry for entry in table if isinstance(entry, loading.WeightRenaming)]
+    converters = [entry for entry in table if isinstance(entry, loading.WeightConverter)]
+    by_pattern = {pattern: c for c in converters for pattern in c.source_patterns}
+
+    def rename(key: str) -> tuple[str, Conversion | None]:
+        prefix = model.base_model_prefix
+        name, pattern = loading.rename_source_key(key, renamings, converters, prefix, state)
+        if name not in state and key in state:
+            return key, None
+        return name, None if pattern is None else Conversion(by_pattern[pattern], pattern, model)
+
+    return rename
+
+
+def stored_keys(model: Any, state: Mapping[str, Tensor]) -> list[str]:
+    """The keys of these tensors in the family's files, whatever the model was loaded from."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    fresh = copy.copy(model)
+    vars(fresh).pop("_weight_conversions", None)
+    return list(revert_weight_conversion(fresh, dict(state)))
+
+
+def forget_quantizer(model: Any) -> None:
+    """Leave no mark that would make ``Trainer`` or PEFT take the model for a quantizer's."""
+    model.hf_quantizer.remove_quantization_config(model)
+    for module in model.modules():
+        vars(getattr(module, "config", module)).pop("_is_quantized", None)
+
+
+def saves_only_adapters(model: Any) -> bool:
+    """After transformers' ``add_adapter``."""
+    return bool(getattr(model, "_hf_peft_config_loaded", False))
 
 
 # Decoder layers.

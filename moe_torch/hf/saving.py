@@ -1,15 +1,83 @@
-"""Files of tensors, and refusing to save what stock transformers would then run differently."""
+"""Saving models and tensors, and refusing what stock transformers would then run differently."""
 
+import inspect
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
+from moe_torch.hf import private_api
 from moe_torch.hf.block import ConvertedBlock
+from moe_torch.hf.folders.writing import Writer
+from moe_torch.layers.experts import check_whole
 
 _VERSION_KEY, _VERSION = "moe_torch_format", 1
 _SAVE_ANYWAY = "pass allow_stock_mismatch=True to save it all the same"
+
+
+def save_pretrained(
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    *,
+    allow_stock_mismatch: bool = False,
+    **kwargs: Any,
+) -> None:
+    """Write a folder in the publisher's format, which stock transformers loads.
+
+    Packed experts stay packed: as GPT-OSS's MXFP4, as block-scaled FP8, or as compressed-tensors.
+    A converted model's own ``save_pretrained`` does the same.
+
+    Args:
+        model: A transformers model, which is not sharded.
+        path: The folder, which is made if need be.
+        allow_stock_mismatch: Save although stock transformers would compute something else, or
+            could not read the experts. ``from_pretrained`` reads them.
+        **kwargs: For transformers' ``save_pretrained``.
+
+    Raises:
+        ValueError: Stock transformers would not load the same model. Nothing has been written.
+    """
+    if not hasattr(type(model), "base_model_prefix"):
+        raise TypeError(
+            f"model must be a transformers model, got {type(model).__name__}; a PeftModel saves "
+            "its adapter by itself, and merge_and_unload() gives a model to save here"
+        )
+    if not allow_stock_mismatch:
+        for name, block in _blocks(model):
+            if block._stacked.adapter is not None:
+                raise ValueError(
+                    f"{name} has LoRA adapters, which stock transformers would ignore; call "
+                    "moe_torch.merge_lora(model) first, or moe_torch.hf.save_lora(model, path)"
+                )
+        check_stock_routing(model, with_buffers=True)
+    write_model(model, path, allow_stock_mismatch, **kwargs)
+
+
+def write_model(
+    model: Any, path: str | os.PathLike[str], allow_stock_mismatch: bool, **kwargs: Any
+) -> None:
+    """``save_pretrained``, whatever the routing and the adapters are."""
+    packed = {name: b._stacked for name, b in _blocks(model) if b._stacked._is_packed}
+    is_peft = not hasattr(type(model), "base_model_prefix")
+    if not packed or is_peft or private_api.saves_only_adapters(model):
+        type(model).save_pretrained(model, path, **kwargs)
+        return
+    for name, experts in packed.items():
+        check_whole(name, experts, "load its checkpoint on one process, and save there")
+        if model.get_submodule(name).experts is not experts:
+            raise ValueError(f"{name} has PEFT's adapters; merge or unload them, or let PEFT save")
+    if refused := [key for key in ("push_to_hub", "variant") if kwargs.get(key)]:
+        raise ValueError(f"{refused[0]} does not work with packed experts; leave it out")
+    writer = Writer(model)
+    if not allow_stock_mismatch and (obstacle := writer.stock_obstacle()) is not None:
+        raise ValueError(
+            f"stock transformers would not load {next(iter(packed))}.experts: {obstacle}. Call "
+            "moe_torch.dequantize_experts(model) first, or pass allow_stock_mismatch=True and "
+            "load the folder with moe_torch.hf.from_pretrained"
+        )
+    writer.write(Path(path), **kwargs)
 
 
 class GuardedSave:
@@ -18,16 +86,13 @@ class GuardedSave:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
 
-    def __call__(self, *args: Any, allow_stock_mismatch: bool = False, **kwargs: Any) -> Any:
-        if not allow_stock_mismatch:
-            for name, block in _blocks(self.model):
-                if block._stacked.adapter is not None:
-                    raise ValueError(
-                        f"{name} has LoRA adapters, which stock transformers would ignore; call "
-                        "moe_torch.merge_lora(model) first, or moe_torch.hf.save_lora(model, path)"
-                    )
-            check_stock_routing(self.model, with_buffers=True)
-        return type(self.model).save_pretrained(self.model, *args, **kwargs)  # type: ignore[attr-defined]
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        stock: Any = type(self.model)
+        names = list(inspect.signature(stock.save_pretrained).parameters)[1:]
+        options = dict(zip(names, args, strict=False), **kwargs)
+        if "save_directory" not in options:
+            raise TypeError("save_pretrained needs save_directory")
+        save_pretrained(self.model, options.pop("save_directory"), **options)
 
 
 def check_stock_routing(

@@ -19,7 +19,7 @@ from moe_torch.hf.adapters import (
 )
 from moe_torch.hf.lora import accelerate_experts
 from moe_torch.hf.native import uses_interface
-from moe_torch.hf.saving import check_stock_routing, read_tensors, write_tensors
+from moe_torch.hf.saving import check_stock_routing, read_tensors, write_model, write_tensors
 from moe_torch.layers.experts import MLPExperts
 from moe_torch.layers.lora import FROZEN, LowRankAdapter
 from moe_torch.layers.policy import BIAS_NAME, find_biases, find_gates, policy_of
@@ -136,7 +136,7 @@ class _Attachment:
             if _internal_call and not is_peft_model(model):
                 # Resuming reads keys as they are, and would skip those of the original format.
                 kwargs["save_original_format"] = False
-            type(model).save_pretrained(model, folder, **kwargs)
+            write_model(model, folder, _internal_call or allow_stock_mismatch, **kwargs)
 
         with _saving_by(model, save):
             inner(output_dir, _internal_call=_internal_call)

@@ -292,10 +292,18 @@ class MLPExperts(internals.CastAwareModule):
         return {key: getattr(self, key) for name in self._names for key in self._stored_names(name)}
 
     def _hold(
-        self, weights: Sequence[Tensor | Packed], path: str, prefetcher: Prefetcher | None = None
+        self,
+        weights: Sequence[Tensor | Packed],
+        path: str,
+        device: torch.device | None = None,
+        prefetcher: Prefetcher | None = None,
     ) -> None:
-        """Replace both projections' weights with these, each ``[E, out, in]``, and freeze them."""
-        empty, packings, was_frozen = self._dense_like.new_empty(0), {}, self._frozen is not None
+        """Replace both projections' weights with these, each ``[E, out, in]``, and freeze them.
+
+        ``device`` is where they compute, if that changes. A ``prefetcher`` makes them offloaded.
+        """
+        empty = self._dense_like.new_empty(0, device=device)
+        packings, was_frozen = {}, self._frozen is not None
         for name, weight in zip(self._names, weights, strict=True):
             for key in self._stored_names(name)[1:]:
                 delattr(self, key)

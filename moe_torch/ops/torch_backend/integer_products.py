@@ -55,7 +55,10 @@ def _int4_product() -> _Product | None:
     """The one that suits the layout in which torch packs on this CPU, if any does."""
     generator = torch.Generator().manual_seed(0)
     codes = torch.randint(16, (128, 32), generator=generator, dtype=torch.uint8, device="cpu")
-    theirs, data = internals.int4_layout(codes.int()).flatten(), codes[:, 0::2] | codes[:, 1::2] << 4
+    theirs, data = (
+        internals.int4_layout(codes.int()).flatten(),
+        codes[:, 0::2] | codes[:, 1::2] << 4,
+    )
     if torch.equal(theirs, int4.from_rows(data).flatten()):
         return _int4
     paired = _paired_tiles(int4.from_rows(_swapped(data, 0)))

@@ -104,7 +104,9 @@ def row_tiles(
 def for_unpacking(tiles: tuple[Tile, ...]) -> tuple[Tile, ...]:
     """The same for packed weights. Unpacking needs registers, and a tall tile repeats it less."""
     tall = (t._replace(m=t.n, n=t.m) if t.n > 128 else t for t in tiles)
-    roomy = (t._replace(registers=None, warps=8 if t.m * t.n >= 128 * 128 else t.warps) for t in tall)
+    roomy = (
+        t._replace(registers=None, warps=8 if t.m * t.n >= 128 * 128 else t.warps) for t in tall
+    )
     return tuple(dict.fromkeys(roomy))
 
 
