@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from moe_core import checks
+from moe_core.barrier import barrier
 from moe_core.noise import random_like
 from moe_core.permutation import sort_by_expert
 from moe_core.ranking import ranked_positions
@@ -116,7 +117,8 @@ def apply_capacity(
         if priority == "random":
             merit = random_like(merit, generator)
         line = ranked_positions(merit)
-        place = torch.empty_like(line).scatter(0, line, _place_in_line(experts[line], num_experts))
+        in_line = _place_in_line(experts[line], num_experts)
+        place = barrier(torch.empty_like(line).scatter(0, line, in_line))
     empty = (indices < 0) | (place >= capacity).reshape(by_choice.shape).movedim(0, -1)
     return Routing(weights.masked_fill(empty, 0), indices.masked_fill(empty, -1))
 

@@ -1,4 +1,4 @@
-"""The autograd Functions behind ``scale_gradient`` and ``attach_loss``."""
+"""The autograd Functions behind ``scale_gradient``, ``attach_loss`` and ``barrier``."""
 
 from typing import Any
 
@@ -77,7 +77,39 @@ class _AttachLossAndTangent(AttachLoss):
         return tangents[0].clone()
 
 
+@torch.library.custom_op("moe_core::barrier", mutates_args=())
+def _opaque_copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+_opaque_copy.register_fake(lambda tensor: tensor.new_empty(tensor.shape))
+_opaque_copy.register_vmap(lambda info, in_dims, tensor: (_opaque_copy(tensor), in_dims[0]))
+
+
+class _Barrier(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(tensor: Tensor) -> Tensor:
+        copy: Tensor = _opaque_copy(tensor)
+        return copy
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
+        return None
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        copy: Tensor = _Barrier.apply(grad)  # type: ignore[no-untyped-call]
+        return copy
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+        return _Barrier.backward(ctx, tangents[0])
+
+
 WITH_TANGENT: dict[str, type[torch.autograd.Function]] = {
     "scale_gradient": _ScaleGradientAndTangent,
     "attach_loss": _AttachLossAndTangent,
+    "barrier": _Barrier,
 }

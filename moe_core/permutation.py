@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from moe_core import checks
+from moe_core.barrier import barrier
 from moe_core.rows import gather_rows, sum_rows
 
 
@@ -47,7 +48,7 @@ def sort_by_expert(indices: Tensor, num_experts: int) -> Permutation:
     keys = experts.to(torch.int16 if num_experts < 2**15 else torch.int64)
     order = keys.masked_fill(experts < 0, num_experts).argsort(stable=True)
     rows = torch.arange(order.shape[0], device=order.device)
-    inverse = torch.empty_like(order).scatter(0, order, rows)
+    inverse = barrier(torch.empty_like(order).scatter(0, order, rows))
     return Permutation(order, inverse, count_rows(experts, num_experts))
 
 
@@ -121,7 +122,7 @@ def combine(
     checks.check_shape("rows", rows, (*slots.shape, hidden), "as permute returns it")
 
     slots = slots.flatten()
-    factors = pad(weights.flatten().to(checks.wide_dtype(rows.dtype)), (0, 1))[slots]
+    factors = barrier(pad(weights.flatten().to(checks.wide_dtype(rows.dtype)), (0, 1)))[slots]
     target, tokens = slots // max(weights.shape[-1], 1), math.prod(weights.shape[:-1])
     total = sum_rows(rows.reshape(slots.shape[0], hidden), target, tokens, factors[:, None])
     return total.reshape(*weights.shape[:-1], hidden)
@@ -132,7 +133,7 @@ def count_rows(experts: Tensor, num_experts: int) -> Tensor:
     bins = experts.new_zeros(*experts.shape[:-1], num_experts + 1)
     # Empty slots go to the last bin, so that the result starts where its storage does.
     columns = torch.where(experts < 0, num_experts, experts)
-    return bins.scatter_add(-1, columns, torch.ones_like(experts))[..., :-1]
+    return barrier(bins.scatter_add(-1, columns, torch.ones_like(experts)))[..., :-1]
 
 
 def check_rows_fit(counts: Tensor, max_rows: int, name: str = "max_rows") -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from moe_core import checks
+from moe_core.barrier import barrier
 from moe_core.ranking import top_indices
 from moe_core.scores import SCORES, log_scores, normalized_scores, scores, selection_scores
 
@@ -93,8 +94,8 @@ def routing_map(routing: Routing, num_experts: int) -> tuple[Tensor, Tensor]:
     filled, columns = indices >= 0, indices.clamp(min=0)
     weights = weights.to(checks.wide_dtype(weights.dtype)).masked_fill(~filled, 0)
     shape = (*indices.shape[:-1], num_experts)
-    probs = weights.new_zeros(shape).scatter_add_(-1, columns, weights)
-    return probs, filled.new_zeros(shape).scatter_add_(-1, columns, filled)
+    probs = barrier(weights.new_zeros(shape).scatter_add_(-1, columns, weights))
+    return probs, barrier(filled.new_zeros(shape).scatter_add_(-1, columns, filled))
 
 
 def from_routing_map(probs: Tensor, chosen: Tensor, k: int | None = None) -> Routing:
@@ -122,7 +123,8 @@ def from_routing_map(probs: Tensor, chosen: Tensor, k: int | None = None) -> Rou
     keys = probs.detach().clamp(min=torch.finfo(probs.dtype).min)
     indices = top_indices(keys.masked_fill(~chosen, -math.inf), k)
     empty = ~chosen.gather(-1, indices)
-    return Routing(probs.gather(-1, indices).masked_fill(empty, 0), indices.masked_fill(empty, -1))
+    weights = barrier(probs).gather(-1, indices)
+    return Routing(weights.masked_fill(empty, 0), indices.masked_fill(empty, -1))
 
 
 def check_route_options(
@@ -173,7 +175,7 @@ def forbid_padding(logits: Tensor, mask: Tensor | None) -> Tensor:
 def weigh(logits: Tensor, indices: Tensor, score: str, normalize: bool, scale: float) -> Routing:
     """Give weights to slots already chosen, and empty those of forbidden experts."""
     columns = indices.clamp(min=0)
-    picked = logits.gather(-1, columns)
+    picked = barrier(logits).gather(-1, columns)
     empty = (indices < 0) | picked.isneginf()
     # Decoding pays for each operation, and rarely has an empty slot.
     if checks.is_surely_false(empty):
@@ -187,7 +189,7 @@ def weigh(logits: Tensor, indices: Tensor, score: str, normalize: bool, scale: f
     if normalize:
         weights = normalized_scores(picked.masked_fill(empty, -math.inf), score)
     elif score == "softmax":
-        weights = scores(logits, score).gather(-1, columns)
+        weights = barrier(scores(logits, score)).gather(-1, columns)
     else:
         weights = scores(picked.masked_fill(empty, 0), score)
     return Routing((weights * scale).masked_fill(empty, 0), indices.masked_fill(empty, -1))
@@ -228,5 +230,5 @@ def _close_groups(keys: Tensor, num_groups: int, top_groups: int, group_score: s
         first, second = grouped.topk(2).values.unbind(-1)
         merit = first + second.masked_fill(second == -math.inf, 0)
     closed = torch.ones_like(merit, dtype=torch.bool)
-    closed = closed.scatter(-1, top_indices(merit, top_groups), False)
+    closed = barrier(closed.scatter(-1, top_indices(merit, top_groups), False))
     return grouped.masked_fill(closed[..., None], -math.inf).flatten(-2)

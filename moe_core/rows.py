@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from moe_core import checks
+from moe_core.barrier import barrier
 
 # Half precision is widened in up to this many bands of columns, of at least this many elements.
 _BANDS, _BAND_ELEMENTS = 16, 1 << 20
@@ -37,7 +38,7 @@ def _has_bands(like: Tensor, rows: int) -> bool:
 
 def _select(x: Tensor, source: Tensor) -> Tensor:
     """Each branch has its device's repeatable gradient."""
-    return x.index_select(0, source) if x.is_cpu else x[source]
+    return barrier(x).index_select(0, source) if x.is_cpu else x[source]
 
 
 def _sum(rows: Tensor, target: Tensor, count: int, factors: Tensor | None) -> Tensor:
@@ -45,7 +46,7 @@ def _sum(rows: Tensor, target: Tensor, count: int, factors: Tensor | None) -> Te
     # Each branch is its device's repeatable sum.
     total = wide.new_zeros(count + 1, rows.shape[1])
     if rows.is_cpu:
-        total.scatter_add_(0, target[:, None].expand_as(wide), wide)
+        total = barrier(total.scatter_add_(0, target[:, None].expand_as(wide), wide))
     else:
         total = total.index_put((target,), wide, accumulate=True)
     return total[:-1].to(rows.dtype)

@@ -14,7 +14,7 @@ from moe_core.identities import WITH_TANGENT, AttachLoss, ScaleGradient
 def apply_compiled(name: str, *inputs: float | Tensor) -> Tensor:
     result: Tensor
     if in_transform():
-        result = _apply_opaquely(name, *inputs)
+        result = apply_opaquely(name, *inputs)
     else:
         # Only a traced Function may keep a scale that changes later, and it may not define jvp.
         traced: Any = AttachLoss if name == "attach_loss" else ScaleGradient
@@ -25,7 +25,7 @@ def apply_compiled(name: str, *inputs: float | Tensor) -> Tensor:
 # Under a transform, the compiler's front end can take a tensor to need no gradient, and then drops
 # a Function's backward without a word. It does not look inside this.
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _apply_opaquely(name: str, *inputs: float | Tensor) -> Tensor:
+def apply_opaquely(name: str, *inputs: float | Tensor) -> Tensor:
     result: Tensor = WITH_TANGENT[name].apply(*inputs)
     return result
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_core import Routing
+from moe_core.barrier import barrier
 
 
 class RouterFormat:
@@ -48,12 +49,12 @@ class _Gemma(RouterFormat):
 
     def read(self, router: Any, output: Any) -> tuple[Tensor, Routing]:
         probs, _, indices = output
-        picked = probs.gather(-1, indices)
+        picked = barrier(probs).gather(-1, indices)
         logits = probs.clamp(min=torch.finfo(probs.dtype).tiny).log()
         return logits, Routing(picked / picked.sum(-1, keepdim=True), indices)
 
     def write(self, router: Any, output: Any, routing: Routing) -> Any:
-        scales = router.per_expert_scale[routing.indices.clamp(min=0)]
+        scales = barrier(router.per_expert_scale)[routing.indices.clamp(min=0)]
         return super().write(router, output, Routing(routing.weights * scales, routing.indices))
 
 
@@ -65,7 +66,7 @@ class _Llama4(RouterFormat):
     def read(self, router: Any, output: Any) -> tuple[Tensor, Routing]:
         scores, logits = output
         indices = logits.topk(router.top_k, dim=1).indices
-        return logits, Routing(scores.gather(1, indices), indices)
+        return logits, Routing(barrier(scores).gather(1, indices), indices)
 
 
 class _Zaya(RouterFormat):

@@ -1,12 +1,16 @@
 """The core under ``torch.compile`` and ``torch.func``, and on tensors that hold no values."""
 
+import re
+
 import pytest
 import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 import moe_core
-from moe_core import attach_loss, scale_gradient
+from moe_core import attach_loss, barrier, scale_gradient
 
 E = 6
 
@@ -73,6 +77,39 @@ def test_every_other_function_compiles_without_a_break(device):
     case = inputs(9, device)
     expected = with_gradients(everything_else, *case)
     assert_close(with_gradients(compiled(everything_else), *case), expected)
+
+
+def test_inductor_gives_the_eager_gradients(device):
+    case = inputs(9, device)
+    graph = torch.compile(layer, fullgraph=True)
+    assert_close(with_gradients(graph, *case), with_gradients(layer, *case))
+
+
+@pytest.mark.skipif(not barrier.IS_NEEDED, reason="this torch has the fix")
+@pytest.mark.parametrize("function", [layer, everything_else])
+def test_on_a_cpu_only_a_barrier_reads_a_scatter(function):
+    """Whether Inductor misplaces a reader depends on the sizes, so no one case can show it."""
+    readers = []
+
+    def inspect(graph, _):
+        for node in graph.graph.nodes:
+            if re.match(r"aten\.(scatter|index_add|index_put|index_copy)", str(node.target)):
+                readers.extend(str(user.target) for user in node.users)
+        return make_boxed_func(graph.forward)
+
+    graph = torch.compile(function, backend=aot_autograd(fw_compiler=inspect), fullgraph=True)
+    with_gradients(graph, *inputs(9))
+    assert set(readers) == {"moe_core.barrier.default"}
+
+
+def test_an_exported_graph_holds_only_torchs_operators():
+    class Route(torch.nn.Module):
+        def forward(self, logits):
+            return moe_core.routing_map(moe_core.route(logits, 2), E)
+
+    assert (
+        "ops.moe_core" not in torch.export.export(Route(), (torch.randn(9, E),)).graph_module.code
+    )
 
 
 def test_noise_and_random_dropping_compile():
