@@ -182,7 +182,9 @@ def resources(arch, call):
         spilled = re.search(r"\.private_segment_fixed_size:\s+(\d+)", code)[1]
     product = re.search(r"tcgen05\.mma|wgmma|mma\.sync|v_mfma", code)
     # Both factors must come through wide asynchronous copies, into a ring of buffers each.
-    rings = re.findall(r"local_alloc.*memdesc<(\d+)x\d+x\d+xb?f\d\d,", compiled.asm["ttgir"])
+    rings = re.findall(
+        r"local_alloc.*memdesc<(\d+)x\d+x\d\d+x(?:b?f\d\d|i8),", compiled.asm["ttgir"]
+    )
     pipelined = len(rings) >= 2 and re.search(r"cp\.async\.cg.*0x10", code)
     blocks = [call.options[key] for key in ("BLOCK_M", "BLOCK_N", "BLOCK_K") if key in call.options]
     return Resources(

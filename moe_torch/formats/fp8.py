@@ -8,17 +8,18 @@ Reference: DeepSeek-AI, DeepSeek-V3 Technical Report, 2024.
 import torch
 from torch import Tensor
 
-from moe_torch.formats.elements import E4M3, E4M3_MAX, Matrix, divided, from_e4m3, largest
+from moe_torch.formats.elements import E4M3, E4M3_MAX, Matrix, blocks, from_e4m3, largest
 from moe_torch.formats.scratch import Scratch
 
 MULTIPLES = 128, 128
 
 
 def pack(weight: Tensor) -> Matrix:
-    scale = largest(weight, *MULTIPLES) / E4M3_MAX
-    scale.masked_fill_(scale == 0, 1)
-    values = divided(weight, scale).clamp_(-E4M3_MAX, E4M3_MAX).to(E4M3)
-    return Matrix(values.view(torch.uint8)[:, None], scale)
+    # Multiplied by the inverse, so that it rounds as transformers does.
+    inverse = (E4M3_MAX / largest(weight, *MULTIPLES)).nan_to_num(posinf=1.0)
+    scaled = (blocks(weight, *MULTIPLES) * inverse[:, None, :, None]).reshape(weight.shape)
+    values = scaled.clamp_(-E4M3_MAX, E4M3_MAX).to(E4M3)
+    return Matrix(values.view(torch.uint8)[:, None], inverse.reciprocal())
 
 
 def shape(values: torch.Size) -> tuple[int, int]:

@@ -308,6 +308,11 @@ class MLPExperts(internals.CastAwareModule):
             for key in self._stored_names(name)[1:]:
                 delattr(self, key)
             if isinstance(weight, Packed):
+                if weight.global_scale is not None and Dim.GATE_THEN_UP in self._dims[name]:
+                    # One each for gate and up, as in files, so that state dicts have one shape.
+                    weight = weight._replace(
+                        global_scale=weight.global_scale.expand(-1, 2).contiguous()
+                    )
                 packings[name] = Packing.of(name, weight)
                 data = (tensor.view(torch.uint8) for tensor in weight[:3] if tensor is not None)
                 tensors = dict(zip(packings[name].names, data, strict=True))

@@ -11,6 +11,7 @@ import torch
 from benchmarks.kernel_report import ARCHITECTURES, SHAPES
 from moe_torch import ClampedSwiGLU
 from moe_torch.ops.triton_backend import launch, obstacle, settings
+from tests.formats.cases import FORMATS
 from tests.kernels import compiler
 
 EPILOGUES = {"project_and_activate", "project_and_differentiate"}
@@ -80,6 +81,18 @@ def test_a_fused_adapter_keeps_the_fast_path(call, arch, rank):
     variants = call(compiler.variation, arch, 24576, MATRIX, rank=rank)
     assert_fit(variants, arch)
     assert all(v.product and v.buffers >= 2 and not v.spilled for v in variants), variants
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize("format", FORMATS)
+def test_packed_weights_are_unpacked_in_the_loop_of_a_tensor_core_product(call, arch, format):
+    variants = call(compiler.variation, arch, 24576, MATRIX, format=format)
+    assert {variant.kernel for variant in variants} == MATRIX - {"outer"}
+    assert_fit(variants, arch)
+    for variant in variants:
+        assert variant.product == PRODUCTS.get(arch, "mma.sync"), variant
+        assert variant.spilled == 0 or arch not in ("sm_80", "sm_90"), variant
+        assert variant.buffers >= 2 or arch != "sm_90", variant
 
 
 @pytest.mark.parametrize("score", ["sigmoid", "sqrt_softplus"])

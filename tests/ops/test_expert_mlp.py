@@ -242,8 +242,16 @@ def test_operators_pass_opcheck(target, rank):
         layout += " up.lora_a up.lora_b"
         tensors += [torch.randn(5, rank, 10), torch.randn(5, 12, rank)]
     tensors = [t.float().to(target.device).requires_grad_() for t in tensors]
-    options = (layout, 2.0, 1.0, "silu", True, False, 0.0, 0.0, 0.0, target.backend)
-    args = (tensors, indices.to(target.device), None, indices.numel(), True, *options)
+    options = (layout, "dense", "dense", 2.0, 1.0, "silu", True, False, 0.0, 0.0, 0.0)
+    args = (
+        tensors,
+        indices.to(target.device),
+        None,
+        indices.numel(),
+        True,
+        *options,
+        target.backend,
+    )
     results = torch.library.opcheck(torch.ops.moe_torch.expert_mlp.default, args)
     assert set(results.values()) == {"SUCCESS"}
 
