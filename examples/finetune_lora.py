@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import moe_torch
-from moe_torch.hf import replace_moe_layer, save_lora
+from moe_torch.hf import from_pretrained, save_lora
 
 
 @torch.no_grad()
@@ -30,6 +30,7 @@ def main(argv=None):
     parser.add_argument("--context", type=int, default=256, help="tokens in a step")
     parser.add_argument("--rank", type=int, default=8)
     parser.add_argument("--lr", type=float, default=3e-4)
+    parser.add_argument("--quantize", metavar="FORMAT", help="pack the experts, such as in int4")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args(argv)
     torch.manual_seed(0)
@@ -43,8 +44,8 @@ def main(argv=None):
     held = min(max(len(windows) // 5, 1), 8)
     train, held_out = windows[:-held], windows[-held:]
 
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(args.device)
-    moe_torch.add_lora(replace_moe_layer(model), args.rank, alpha=2 * args.rank)
+    model = from_pretrained(args.model, quantize=args.quantize, dtype=torch.float32).to(args.device)
+    moe_torch.add_lora(model, args.rank, alpha=2 * args.rank)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], args.lr)
 
     losses = {"before": held_out_loss(model, held_out)}

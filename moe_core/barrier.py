@@ -20,4 +20,5 @@ def barrier(tensor: Tensor) -> Tensor:
         return tensor
     from moe_core.transforms import apply_opaquely
 
-    return apply_opaquely("barrier", tensor)
+    copy: Tensor = apply_opaquely("barrier", tensor)
+    return copy

@@ -68,8 +68,8 @@ def unpacked(values, scale, global_scale, format):
     elif format == "fp8":
         weight = signed(values[:, 0], E4M3, 128)
     elif format == "int4":
-        n, k = np.indices((len(values) * 32, values.shape[1]))
-        weight = (values[n // 32, k, n % 16] >> 4 * (n // 16 % 2) & 15).astype(np.float32) - 8
+        n, k = np.indices((len(values) * 64, values.shape[1]))
+        weight = (values[n // 64, k, n % 32] >> 4 * (n // 32 % 2) & 15).astype(np.float32) - 8
         scale = scale.T
     else:
         data = values.reshape(len(values), -1)

@@ -66,7 +66,7 @@ def test_every_exponent_of_mxfp4_unpacks():
 @given(st.integers(1, 3), st.integers(1, 20), st.integers(0, 99))
 def test_int4_moves_between_a_files_order_and_ours(tiles, pairs, seed):
     generator = torch.Generator().manual_seed(seed)
-    codes = torch.randint(16, (32 * tiles, 2 * pairs), generator=generator, dtype=torch.uint8)
+    codes = torch.randint(16, (64 * tiles, 2 * pairs), generator=generator, dtype=torch.uint8)
     data = codes[:, 0::2] + 16 * codes[:, 1::2]
     values, ones = int4.from_rows(data), np.ones((1, 1), np.float32)
     np.testing.assert_array_equal(reference.unpacked(values.numpy(), ones, None, "int4") + 8, codes)

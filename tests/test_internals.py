@@ -200,6 +200,19 @@ def test_casts_of_a_parent_are_intercepted():
     assert nn.Sequential(Stubborn(1, 1)).half()[0].weight.dtype == torch.float64
 
 
+def test_integer_products():
+    codes, x = torch.randint(16, (64, 32), dtype=torch.int32), torch.eye(32).bfloat16()
+    weight, scales = (codes - 8).to(torch.int8), torch.full((64,), 0.5).bfloat16()
+    pairs = torch.stack([scales, scales * 0], -1)[None]
+    assert torch.equal(internals.int4_linear(x, internals.int4_layout(codes), 32, pairs), weight.T / 2)
+    assert torch.equal(internals.int8_linear(x, weight, scales), weight.T / 2)
+
+
+def test_a_write_in_place_changes_the_version():
+    tensor = torch.zeros(2)
+    assert [internals.version_of(tensor), internals.version_of(tensor.add_(1))] == [0, 1]
+
+
 def ddp_fsdp_and_meshes():
     model, seen = nn.Linear(1, 1), []
     model.register_forward_hook(lambda *_: seen.append(internals.active_ddp()))

@@ -16,6 +16,7 @@ from moe_torch import (
     SharedExpert,
     SparseMLP,
     add_lora,
+    quantize_experts,
     record_routing,
     replay_routing,
 )
@@ -45,6 +46,24 @@ def test_state_dict_of_version_1_computes_what_it_did():
     stored, model = torch.load(STORED / "state_dict_v1.pt"), model_with_every_key()
     model.load_state_dict(stored["state"])
     torch.testing.assert_close(run(model, stored["x"]), stored["y"])
+
+
+def packed_model():
+    formats = ("int8", "fp8", "int4", "mxfp4", "nvfp4")
+    widths = {"fp8": (128, 128)}
+    return torch.nn.ModuleDict(
+        {f: quantize_experts(SparseMLP(1, *widths.get(f, (64, 32)), 1), f) for f in formats}
+    ).eval()
+
+
+def run_packed(model, x):
+    return {name: layer(x[:, : layer.gate.hidden_size]) for name, layer in model.items()}
+
+
+def test_packed_state_dict_of_version_1_computes_what_it_did():
+    stored, model = torch.load(STORED / "packed_state_dict_v1.pt"), packed_model()
+    model.load_state_dict(stored["state"])
+    torch.testing.assert_close(run_packed(model, stored["x"]), stored["y"])
 
 
 def test_routing_record_of_version_1_replays():

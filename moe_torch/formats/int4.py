@@ -1,9 +1,11 @@
 """Symmetric int4, with a scale for each 32 inputs, or for each of a checkpoint's groups.
 
-``values[N / 32, K, 16]``: byte ``d`` of a tile holds output ``d`` in its low nibble and ``d + 16``
+``values[N / 64, K, 32]``: byte ``d`` of a tile holds output ``d`` in its low nibble and ``d + 32``
 in its high one, each plus 8. ``scale[groups, N]``. Files have another order; this one is what
-torch's int4 product reads on a CPU, so that decoding needs no second copy.
+torch's int4 product reads with AVX-512, so that decoding needs no second copy.
 """
+
+import itertools
 
 import torch
 from torch import Tensor
@@ -11,7 +13,7 @@ from torch import Tensor
 from moe_torch.formats.elements import Matrix, to_integers
 from moe_torch.formats.scratch import Scratch
 
-TILE = 32
+TILE = 64
 MULTIPLES = TILE, 32
 
 
@@ -31,9 +33,10 @@ def decode(values: Tensor, dtype: torch.dtype, scratch: Scratch) -> Tensor:
     torch.bitwise_and(values, 15, out=nibbles[0])
     torch.bitwise_right_shift(values, 4, out=nibbles[1])
     ordered = scratch.get("ordered", torch.uint8, inputs, tiles, 2, half)
-    for side in range(2):  # 16 bytes move as one element.
-        source = nibbles[side].view(torch.complex128).transpose(0, 1)
-        ordered.view(torch.complex128)[:, :, side].copy_(source)
+    # 16 bytes move as one element, and a copy's innermost loop must be long.
+    source, target = nibbles.view(torch.complex128), ordered.view(torch.complex128)
+    for side, part in itertools.product(range(2), repeat=2):
+        target[:, :, side, part].copy_(source[side, :, :, part].T)
     integers = ordered.view(torch.int8).view(inputs, -1).sub_(8)
     return scratch.get("weight", dtype, *integers.shape).copy_(integers).T
 

@@ -118,8 +118,8 @@ def _e2m1(values, expert, outs, wanted, start, N, K, SIZE: tl.constexpr):
 def _int4(values, expert, outs, wanted, start, N, K, SIZE: tl.constexpr):
     """Two outputs load the same byte, and each takes its nibble."""
     ins = start + tl.arange(0, SIZE)
-    places = (expert * (N // 32) + outs // 32) * K * 16 + outs % 16
+    places = (expert * (N // 64) + outs // 64) * K * 32 + outs % 32
     places = tl.max_contiguous(tl.multiple_of(places, 16), 16)
     mask = wanted[:, None] & (ins < K)[None, :]
-    data = tl.load(values + places[:, None] + ins[None, :] * 16, mask=mask, other=0)
-    return (data >> (outs // 16 % 2 * 4).to(tl.uint8)[:, None] & 15).to(tl.int8) - 8
+    data = tl.load(values + places[:, None] + ins[None, :] * 32, mask=mask, other=0)
+    return (data >> (outs // 32 % 2 * 4).to(tl.uint8)[:, None] & 15).to(tl.int8) - 8

@@ -143,5 +143,5 @@ def test_what_would_cut_a_block_or_change_a_shard_is_refused():
         md.parallelize(model, mesh_of(ep=2, tp=2), tensor_dim="tp")
     md.parallelize(model, mesh_of(ep=4))
     for call in (dequantize_experts, lambda model: quantize_experts(model, "int8")):
-        with pytest.raises(ValueError, match="blocks.0.experts is sharded"):
+        with pytest.raises(ValueError, match=r"blocks.0.experts is sharded"):
             call(model)

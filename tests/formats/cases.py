@@ -22,7 +22,7 @@ def schemes(draw):
         "nvfp4": [(1, 16)],
     }
     block = draw(st.sampled_from(blocks[format]))
-    multiple = max(block[1] or 1, 32 if format == "int4" else 1)
+    multiple = max(block[1] or 1, 64 if format == "int4" else 1)
     return format, block, dtype, multiple
 
 
@@ -37,7 +37,7 @@ def random_stack(count, outputs, inputs, format, block=(1, None), dtype=torch.bf
     size = {"int8": 70, "fp8": 100, "int4": 4}.get(format, 3) * inputs**0.5
     scale = (torch.randn(count, *grid, generator=generator) / size).to(dtype)
     if format == "int4":
-        values, scale = integers(0, 256, outputs // 32, inputs, 16), scale.mT.contiguous()
+        values, scale = integers(0, 256, outputs // 64, inputs, 32), scale.mT.contiguous()
     elif format in ("int8", "fp8"):
         values = integers(0, 256, outputs, 1, inputs)
         values = values.masked_fill(values % 128 == 127, 3) if format == "fp8" else values

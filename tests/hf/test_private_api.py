@@ -64,3 +64,12 @@ def test_a_layer_that_is_a_block_keeps_its_placement():
     replace_moe_layer(model)(**batch()).loss.backward()
     assert private_api.placement_hook(model.model.layers[0]) is hook
     assert routing_stats(model)["model.layers.0"].counts.sum() == 32
+
+
+def test_a_files_keys_lead_to_the_models_names_and_back():
+    model, key = tiny(), "model.layers.1.block_sparse_moe.experts.3.w3.weight"
+    name, conversion = private_api.key_renamer(model, None)(key)
+    assert name == "model.layers.1.mlp.experts.gate_up_proj"
+    assert (conversion.only_stacks, conversion.part, conversion.parts) == (True, 1, 2)
+    assert key in private_api.stored_keys(model, {name: model.get_parameter(name).detach()})
+    assert not private_api.saves_only_adapters(model)

@@ -1,4 +1,4 @@
-"""PEFT, ``Trainer``, TRL and ``generate`` over packed experts, against stock on the expanded ones."""
+"""PEFT, ``Trainer``, TRL and ``generate`` over packed experts, against expanded ones."""
 
 import copy
 

@@ -169,7 +169,7 @@ def test_a_model_packed_on_the_meta_device_loads_a_state_dict_and_a_checkpoint(f
     md.load_checkpoint(tmp_path, second.to_empty(device="cpu"))
     for other in (first, second, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
         assert_same(step(other), step(layer))
-        with pytest.raises(ValueError, match="experts.gate_up_proj is packed"):
+        with pytest.raises(ValueError, match=r"experts.gate_up_proj is packed"):
             other.experts.requires_grad_()
 
 
@@ -178,11 +178,11 @@ def test_weights_of_another_format_are_refused(saved, own, tmp_path):
     source, layer = build(seed=1), quantize_experts(build(), own)
     source = source if saved is None else quantize_experts(source, saved)
     before = state(layer.experts)
-    with pytest.raises(ValueError, match="experts.gate_up_proj in another format"):
+    with pytest.raises(ValueError, match=r"experts.gate_up_proj in another format"):
         layer.load_state_dict(source.state_dict(), strict=False)
     md.save_checkpoint(tmp_path, source)
     with pytest.raises(
-        ValueError, match=f"lacks experts.down_proj_.*{own}" if own == "int8" else "lacks"
+        ValueError, match=rf"lacks experts.down_proj_.*{own}" if own == "int8" else "lacks"
     ):
         md.load_checkpoint(tmp_path, layer)
     assert_same(state(layer.experts), before)
@@ -205,7 +205,7 @@ def test_a_diverged_adapter_is_not_packed():
     layer = adapted(quantize_experts(build(), "int4"))
     layer.experts.adapter.out_b.data[1, 2] = torch.nan
     before = state(layer)
-    with pytest.raises(ValueError, match="experts.adapter.out_b holds NaN"):
+    with pytest.raises(ValueError, match=r"experts.adapter.out_b holds NaN"):
         merge_lora(layer, requantize=True)
     assert_same(state(layer), before)
 

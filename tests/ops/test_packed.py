@@ -98,7 +98,7 @@ def test_any_scheme_equals_the_reference(
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_the_widest_tiles_equal_the_reference(format, target):
-    stacks = stacks_of(format, 544, 160, 2)
+    stacks = stacks_of(format, 576, 160, 2)
     leaves, indices = leaves_for(stacks, 100, False, 0)
     leaves, spec = {k: t.half() for k, t in leaves.items()}, Spec(backend=target.backend)
     got = results(ours, stacks, leaves, indices, spec, torch.float16, target.device)
@@ -127,18 +127,18 @@ def test_torchs_int4_layout_is_one_that_we_know():
     assert integer_products._int4_product() is not None
 
 
-def test_decoding_suits_the_int4_layout_of_avx512():
-    """In that layout byte d of a tile's 32 holds the outputs d and d + 32."""
+@pytest.mark.parametrize("half", [16, 32], ids=["AVX2", "AVX512"])
+def test_decoding_suits_both_of_torchs_int4_layouts(half):
+    """Byte d of a tile holds the outputs d and d + half."""
 
     def layout(codes):
-        tiles = codes.to(torch.uint8).unflatten(0, (-1, 2, 32))
+        tiles = codes.to(torch.uint8).unflatten(0, (-1, 2, half))
         return (tiles[:, 0] + 16 * tiles[:, 1]).mT.contiguous()
 
     def product(rows, data, group, pairs):
         n, k = np.indices((len(data), rows.shape[1]))
-        codes = (
-            data.view(-1, rows.shape[1], 32).numpy()[n // 64, k, n % 32] >> 4 * (n // 32 % 2) & 15
-        )
+        tiles = data.view(-1, rows.shape[1], half).numpy()
+        codes = tiles[n // (2 * half), k, n % half] >> 4 * (n // half % 2) & 15
         scale, zero = pairs.float().repeat_interleave(group, 0).unbind(-1)
         return (rows.float() @ ((torch.from_numpy(codes).T - 8) * scale + zero)).bfloat16()
 
@@ -152,7 +152,7 @@ def test_decoding_suits_the_int4_layout_of_avx512():
 
 @pytest.mark.parametrize("format", ["int4", "nvfp4"])
 def test_second_and_forward_derivatives_are_right(format):
-    stacks = stacks_of(format, 32, 32, 3)
+    stacks = stacks_of(format, 64, 32, 3)
     leaves, indices = leaves_for(stacks, 3, True, 2)
     leaves = {name: tensor.double() for name, tensor in leaves.items()}
     inputs = [leaves[name].requires_grad_() for name in ("x", "u_b")]

@@ -14,8 +14,6 @@ from moe_torch.ops.torch_backend.unpacking import Unpacker
 
 _MOST_ROWS = 32
 _INT4_GROUPS = (32, 64, 128, 256)
-_WIDEST_TILE = 64
-
 
 # Multiplies each part by the matrix of its expert.
 _Product = Callable[[Sequence[Tensor], Packed, Sequence[int]], Tensor]
@@ -34,7 +32,7 @@ def _integer_product(rows: Tensor, stack: Packed) -> _Product | None:
     (_, outputs, inputs), group = stack.shape, stack.block[1]
     if stack.format == "int8" and group == inputs and inputs % 32 == outputs % 4 == 0:
         return _int8 if stack.values.data_ptr() % 64 == 0 else None
-    if stack.format == "int4" and group in _INT4_GROUPS and outputs % _WIDEST_TILE == 0:
+    if stack.format == "int4" and group in _INT4_GROUPS:
         return _int4_product()
     return None
 
@@ -61,40 +59,45 @@ def _int4_product() -> _Product | None:
     )
     if torch.equal(theirs, int4.from_rows(data).flatten()):
         return _int4
-    paired = _paired_tiles(int4.from_rows(_swapped(data, 0)))
-    return _int4_in_pairs if torch.equal(theirs, paired.flatten()) else None
+    halves = _half_tiles(int4.from_rows(_quarters(data, 0).flatten(0, 3)), torch.empty_like(data))
+    return _int4_in_halves if torch.equal(theirs, halves.flatten()) else None
 
 
 def _int4(parts: Sequence[Tensor], stack: Packed, experts: Sequence[int]) -> Tensor:
-    """AVX2, whose layout is ours."""
-    data = stack.values.view(*stack.shape[:2], -1)
-    return _int4_products(parts, (data[e] for e in experts), _scales(stack, experts))
+    """AVX-512, whose layout is ours."""
+    data, scale = stack.values.view(*stack.shape[:2], -1), stack.scale.view(torch.uint16)
+    return _int4_products(parts, ((data[e], scale[e]) for e in experts), stack)
 
 
-def _int4_in_pairs(parts: Sequence[Tensor], stack: Packed, experts: Sequence[int]) -> Tensor:
-    """AVX-512, whose tile is two of ours side by side, with its middle quarters exchanged."""
-    data = (_paired_tiles(stack.values[e]).view(stack.shape[1], -1) for e in experts)
-    return _swapped(_int4_products(parts, data, _swapped(_scales(stack, experts), 2)), 1)
+def _int4_in_halves(parts: Sequence[Tensor], stack: Packed, experts: Sequence[int]) -> Tensor:
+    """AVX2, whose tile is half of ours. So the middle quarters of each 64 outputs change places."""
+    _, outputs, inputs = stack.shape
+    scratch = stack.values.new_empty(outputs, inputs // 2)
+    scale = _quarters(stack.scale.view(torch.uint16), 2)
+    weights = ((_half_tiles(stack.values[e], scratch), scale[e]) for e in experts)
+    return _quarters(_int4_products(parts, weights, stack), 1).flatten(1)
 
 
-def _scales(stack: Packed, experts: Sequence[int]) -> Tensor:
-    return stack.scale.index_select(0, torch.tensor(experts, device="cpu"))
+def _int4_products(
+    parts: Sequence[Tensor], weights: Iterable[tuple[Tensor, Tensor]], stack: Packed
+) -> Tensor:
+    """``weights`` are each expert's bytes, and the bits of its scales in any shape."""
+    groups, outputs = stack.scale.shape[1:]
+    pairs, wide, results = stack.scale.new_empty(groups, outputs, 2), None, []
+    group = parts[0].shape[1] // groups
+    for part, (data, scale) in zip(parts, weights, strict=True):
+        wide = pairs.view(torch.int32).view(scale.shape) if wide is None else wide
+        wide.copy_(scale)  # Widening puts a zero point of 0 behind each scale.
+        results.append(internals.int4_linear(part, data, group, pairs))
+    return torch.cat(results)
 
 
-def _int4_products(parts: Sequence[Tensor], data: Iterable[Tensor], scales: Tensor) -> Tensor:
-    # Widening puts a zero point of 0 behind each scale.
-    pairs = scales.view(torch.uint16).to(torch.int32)[..., None].view(torch.bfloat16).unbind()
-    group = parts[0].shape[1] // scales.shape[1]
-    operands = zip(parts, data, pairs, strict=True)
-    return torch.cat([internals.int4_linear(x, w, group, s) for x, w, s in operands])
+def _half_tiles(values: Tensor, out: Tensor) -> Tensor:
+    wide = values.view(torch.complex128).mT  # 16 bytes move as one element.
+    out.view(torch.complex128).view(wide.shape).copy_(wide)
+    return out
 
 
-def _paired_tiles(values: Tensor) -> Tensor:
-    wide = torch.unflatten(values.view(torch.complex128), 0, (-1, 2))
-    return wide.transpose(1, 2).contiguous().view(torch.uint8)
-
-
-def _swapped(tensor: Tensor, dim: int) -> Tensor:
-    """Exchange the second and the third 16 of every 64."""
-    quarters = torch.unflatten(tensor, dim, (-1, 2, 2, 16))
-    return quarters.transpose(dim + 1, dim + 2).flatten(dim, dim + 3)
+def _quarters(tensor: Tensor, dim: int) -> Tensor:
+    """A view with ``dim`` split in four, and the second and the third 16 of every 64 exchanged."""
+    return torch.unflatten(tensor, dim, (-1, 2, 2, 16)).transpose(dim + 1, dim + 2)
