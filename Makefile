@@ -37,7 +37,8 @@ bench: $(VENV)/ready
 
 api: $(VENV)/ready
 	$(BIN)/python -W error::UserWarning -m pdoc --docformat google -o build/api \
-		moe_core moe_core.reference moe_core.testing moe_torch moe_torch.distributed moe_torch.hf
+		moe_core moe_core.reference moe_core.testing moe_torch moe_torch.distributed moe_torch.hf \
+		moe_torch.testing
 
 # Installs nothing and needs no network: it uses the torch, Triton and pytest of $(PYTHON).
 gpu:

@@ -31,7 +31,13 @@ QWEN3_30B = {
     "num_experts_per_tok": 8,
     "norm_topk_prob": True,
 }
-_WEIGHTS = {"type": "int", "num_bits": 4, "symmetric": True, "strategy": "group", "group_size": GROUP}
+_WEIGHTS = {
+    "type": "int",
+    "num_bits": 4,
+    "symmetric": True,
+    "strategy": "group",
+    "group_size": GROUP,
+}
 W4A16 = {
     "quant_method": "compressed-tensors",
     "quantization_status": "compressed",
@@ -60,7 +66,9 @@ def random_tensors(name, shape):
 def write_checkpoint(folder, sizes):
     config = Qwen3MoeConfig(**sizes, dtype="bfloat16")
     with torch.device("meta"):
-        shapes = {n: p.shape for n, p in AutoModelForCausalLM.from_config(config).named_parameters()}
+        shapes = {
+            n: p.shape for n, p in AutoModelForCausalLM.from_config(config).named_parameters()
+        }
     files, weight_map = {}, {}
     for name in shapes:
         layer = "".join(re.findall(r"layers\.(\d+)", name)) or "rest"

@@ -1,7 +1,7 @@
 """Measure packed experts: one layer against dense ones and bitsandbytes, and a pretrained model.
 
-The layer has the shape ``granite``, and a step is forward and backward of rank-8 adapters. The peer,
-if bitsandbytes is installed, is PEFT over its ``replace_parameter_4bit``.
+The layer has the shape ``granite``, and a step is forward and backward of rank-8 adapters. The
+peer, if bitsandbytes is installed, is PEFT over its ``replace_parameter_4bit``.
 """
 
 import argparse
@@ -37,7 +37,9 @@ def trained(model):
 
 
 def frozen_bytes(model):
-    return sum(p.nbytes for n, p in model.named_parameters() if "experts." in n and not p.requires_grad)
+    return sum(
+        p.nbytes for n, p in model.named_parameters() if "experts." in n and not p.requires_grad
+    )
 
 
 def adapted(layer):
@@ -65,9 +67,15 @@ def on_bitsandbytes(case, implementation):
     for name in names:
         replace_parameter_4bit(block.experts, name)
     config = peft.LoraConfig(
-        r=RANK, lora_alpha=ALPHA, target_modules=[], target_parameters=[f"0.experts.{n}" for n in names]
+        r=RANK,
+        lora_alpha=ALPHA,
+        target_modules=[],
+        target_parameters=[f"0.experts.{n}" for n in names],
     )
-    stacks, model = block.experts.parametrizations, peft.get_peft_model(nn.Sequential(block), config)
+    stacks, model = (
+        block.experts.parametrizations,
+        peft.get_peft_model(nn.Sequential(block), config),
+    )
 
     def forward(x):
         # PEFT 0.22 needs both mended: its cache hides one adapter, and it leaves its updates on.
@@ -116,11 +124,17 @@ def training(args):
 def decoding(args):
     case = Case(SHAPE, False, "auto", args.device, args.dtype)
     layers = {"dense": case.layer.eval()}
-    layers |= {format: quantize_experts(copy.deepcopy(case.layer), format) for format in args.formats}
-    table = Table("tokens", "dense, ms", *args.formats, title=f"Decoding in {args.dtype}: speed over dense")
+    layers |= {
+        format: quantize_experts(copy.deepcopy(case.layer), format) for format in args.formats
+    }
+    table = Table(
+        "tokens", "dense, ms", *args.formats, title=f"Decoding in {args.dtype}: speed over dense"
+    )
     for count in (1, 8):
         inputs = [case.inputs(count) for _ in range(16 // count)]  # So that none stays in cache.
-        runs = {n: partial(lambda f, xs: list(map(f, xs)), layer, inputs) for n, layer in layers.items()}
+        runs = {
+            n: partial(lambda f, xs: list(map(f, xs)), layer, inputs) for n, layer in layers.items()
+        }
         interleaved(runs, 1, args.device)
         dense, *others = interleaved(runs, 3 * args.repeats, args.device).values()
         ratios = (f"{dense / time:.2f}" for time in others)
@@ -187,7 +201,9 @@ def main():
     benchmarks = {"model": whole_model, "training": training, "decoding": decoding}
     parser.add_argument("--only", choices=benchmarks)
     parser.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16")
-    parser.add_argument("--formats", choices=FORMATS, nargs="+", default=FORMATS, help="of the layer")
+    parser.add_argument(
+        "--formats", choices=FORMATS, nargs="+", default=FORMATS, help="of the layer"
+    )
     parser.add_argument("--tokens", type=int, default=SHAPE.tokens, help="in a step of the layer")
     parser.add_argument("--repeats", type=int, default=5, help="three times as many in decoding")
     parser.add_argument("--peer", default="grouped_mm", help="PEFT's experts_implementation")

@@ -11,6 +11,7 @@ from moe_core.gradients import attach_loss, scale_gradient
 from moe_core.noise import add_noise
 from moe_core.permutation import Permutation, combine, expert_counts, permute, sort_by_expert
 from moe_core.placement import plan_placement
+from moe_core.quantiles import quantile_histogram, quantile_update
 from moe_core.routing import Routing, from_routing_map, route, routing_map
 
 __all__ = [
@@ -30,6 +31,8 @@ __all__ = [
     "load_stats",
     "permute",
     "plan_placement",
+    "quantile_histogram",
+    "quantile_update",
     "route",
     "routing_map",
     "scale_gradient",

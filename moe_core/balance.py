@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from moe_core import checks
+from moe_core.barrier import barrier
 from moe_core.permutation import count_rows
 from moe_core.routing import forbid_padding
 from moe_core.scores import SCORES, closed_rows, normalized_scores
@@ -36,6 +37,7 @@ def balance_loss(
     mask: Tensor | None = None,
     counts: Tensor | None = None,
     per_sequence: bool = False,
+    sequence_ids: Tensor | None = None,
 ) -> Tensor:
     """Penalise uneven load: ``E * sum(f * P)``, which is 1 when the load is even.
 
@@ -50,6 +52,8 @@ def balance_loss(
         counts: ``[experts]``: take ``f`` from these, the counts of a larger batch.
         per_sequence: With ``logits[..., sequence, experts]``, average the loss of each sequence
             that has a real token.
+        sequence_ids: ``[..., sequence]``, with ``per_sequence``: each set of equal numbers in a row
+            is a sequence, such as a packed document.
 
     Example:
         >>> balance_loss(torch.tensor([[0.75, 0.25]]).log(), torch.tensor([[0]]))
@@ -75,6 +79,12 @@ def balance_loss(
         mask = checks.checked_mask(mask, "logits", logits)
         indices = indices.masked_fill(~mask[..., None], -1)
 
+    if sequence_ids is not None:
+        if not per_sequence:
+            raise ValueError("sequence_ids separates sequences, so it needs per_sequence=True")
+        checks.check_sequence_ids(sequence_ids, "logits", logits)
+    if counts is None and sequence_ids is not None:
+        return _packed_balance_loss(logits, indices, score, mask, sequence_ids)
     if counts is None:
         counts = count_rows(indices.flatten(-2 if per_sequence else 0), num_experts)
     elif per_sequence:
@@ -180,6 +190,24 @@ def shares(counts: Tensor, dtype: torch.dtype) -> Tensor:
     counts = counts.detach().to(dtype)
     total = counts.sum(-1, keepdim=True)
     return counts / total.masked_fill(total == 0, 1)
+
+
+def _packed_balance_loss(
+    logits: Tensor, indices: Tensor, score: str, mask: Tensor | None, sequence_ids: Tensor
+) -> Tensor:
+    """As a sum over tokens, so that only integers are scattered and no shape depends on a value."""
+    num_experts, ids = logits.shape[-1], sequence_ids.contiguous()
+    # A sequence's number is where it would start in the sorted row.
+    numbers = torch.searchsorted(ids.sort().values, ids)
+    real = torch.ones_like(numbers) if mask is None else mask.long()
+    lengths = barrier(torch.zeros_like(numbers).scatter_add(-1, numbers, real))
+    places = (numbers[..., None] * num_experts + indices.clamp(min=0)).flatten(-2)
+    counts = torch.zeros_like(logits, dtype=torch.int64).flatten(-2)
+    counts = barrier(counts.scatter_add(-1, places, (indices >= 0).long().flatten(-2)))
+    loads = shares(counts.view(logits.shape), logits.dtype) / lengths.clamp(min=1)[..., None]
+    slopes = loads.gather(-2, numbers[..., None].expand_as(logits))
+    probs = normalized_scores(forbid_padding(logits, mask), score)
+    return num_experts * (slopes * probs).sum() / _at_least_one(lengths)
 
 
 def _widened(counts: Tensor) -> Tensor:

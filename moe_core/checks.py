@@ -9,6 +9,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+INDEX_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8)
+
 
 def is_readable(tensor: Tensor) -> bool:
     """Whether Python can read the values for free: eager mode, on a CPU, outside ``torch.func``."""
@@ -89,7 +91,7 @@ def check_floating(name: str, value: Tensor, min_dims: int = 1) -> None:
 
 def check_integer(name: str, value: Tensor) -> None:
     check_tensor(name, value)
-    if value.dtype not in (torch.int64, torch.int32, torch.int16, torch.int8):
+    if value.dtype not in INDEX_DTYPES:
         raise TypeError(f"{name} has dtype {value.dtype}; expected a signed integer dtype")
     if value.dim() == 0:
         raise ValueError(f"{name} has shape (); expected at least 1 dimension")
@@ -161,6 +163,14 @@ def checked_indices(indices: Tensor, num_experts: int, name: str = "indices") ->
                 f"expected 0..{num_experts - 1}, or -1 for an empty slot"
             )
     return indices
+
+
+def check_sequence_ids(sequence_ids: Tensor, name: str, tokens: Tensor) -> None:
+    """Require an integer for each token of ``tokens[..., sequence, features]``."""
+    check_integer("sequence_ids", sequence_ids)
+    meaning = f"one entry for each token of {name}"
+    check_shape("sequence_ids", sequence_ids, tokens.shape[:-1], meaning)
+    check_device("sequence_ids", sequence_ids, name, tokens)
 
 
 def check_routing(routing: tuple[Tensor, Tensor]) -> None:

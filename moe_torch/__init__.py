@@ -19,6 +19,8 @@ from moe_torch.ops.mlp import expert_mlp
 from moe_torch.quantization import quantize_experts
 from moe_torch.training.aux_loss import set_aux_loss_scale, with_aux_loss
 from moe_torch.training.bias import update_bias
+from moe_torch.training.configure import configure_routers
+from moe_torch.training.muon import Muon
 from moe_torch.training.record import RoutingRecord
 from moe_torch.training.replay import record_routing, replay_routing
 from moe_torch.training.stats import routing_stats
@@ -28,11 +30,13 @@ __all__ = [
     "GroupedLinear",
     "MLPExperts",
     "MoEBlock",
+    "Muon",
     "Router",
     "RoutingRecord",
     "SharedExpert",
     "SparseMLP",
     "add_lora",
+    "configure_routers",
     "dequantize_experts",
     "expert_mlp",
     "grouped_linear",
@@ -49,7 +53,7 @@ __all__ = [
 if not TYPE_CHECKING:  # Or a type checker would accept any name.
 
     def __getattr__(name: str) -> ModuleType:
-        """Import the two subpackages on first use, as most programs need neither."""
-        if name in ("distributed", "hf"):
+        """Import these subpackages on first use, as most programs need none."""
+        if name in ("distributed", "hf", "testing"):
             return importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

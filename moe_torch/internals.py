@@ -239,6 +239,24 @@ def int8_linear(rows: Tensor, data: Tensor, scales: Tensor) -> Tensor:
     return torch._weight_int8pack_mm(rows, data, scales)
 
 
+def assert_on_device(holds: Tensor, message: str) -> None:
+    """Fail unless ``holds``, inside a graph too. Reading it would make the host wait."""
+    torch._assert_async(holds, message)
+
+
+def with_side_effects(function: Callable[..., None], *args: Any) -> None:
+    """Call a function that changes state, which a checkpoint in a compiled graph would refuse.
+
+    Only for changes that are undone before that checkpoint ends.
+    """
+    if torch.compiler.is_compiling():
+        torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(
+            function, *args
+        )
+    else:
+        function(*args)
+
+
 def version_of(tensor: Tensor) -> int:
     """Counts the writes in place, as autograd does. Inference tensors have no count."""
     return 0 if tensor.is_inference() else tensor._version
@@ -269,6 +287,12 @@ def uncompiled(module: nn.Module) -> nn.Module:
     """The module that ``torch.compile`` was given, or any other module itself."""
     inner = child(module, _COMPILED)
     return module if inner is None else inner
+
+
+def unwrapped_by_torch(module: nn.Module) -> nn.Module:
+    """The module inside ``torch.compile``'s and ``checkpoint_wrapper``'s wrappers."""
+    inner = child(module, _COMPILED) or child(module, _CHECKPOINTED)
+    return module if inner is None else unwrapped_by_torch(inner)
 
 
 def child(module: nn.Module, name: str) -> nn.Module | None:

@@ -27,6 +27,10 @@ def loss_cases(draw, **kinds):
     tokens, experts = math.prod(logits.shape[:-1]), logits.shape[-1]
     indices = draw(strategies.routings(tokens, experts))[0].indices
     scopes = [{}, {"counts": torch.arange(experts) % 3}, {"per_sequence": logits.dim() > 1}]
+    if logits.dim() > 1:
+        ids = draw(st.lists(st.sampled_from([-7, 0, 1, 2**40]), min_size=tokens, max_size=tokens))
+        ids = torch.tensor(ids, dtype=torch.int64).view(logits.shape[:-1])
+        scopes.append({"per_sequence": True, "sequence_ids": ids})
     options = {"score": draw(SCORES), "mask": mask, **draw(st.sampled_from(scopes))}
     return logits, indices.reshape(*logits.shape[:-1], indices.shape[-1]), options
 
@@ -83,3 +87,15 @@ def test_load_statistics_equal_their_twin(counts, capacity, dtype):
     tolerance = 1e-12 if dtype == torch.float64 else 1e-6
     for value, wanted in zip(got, expected, strict=True):
         assert math.isclose(value, wanted, rel_tol=tolerance, abs_tol=tolerance)
+
+
+@quick
+@given(batches((torch.float64,), extremes=False), SCORES, st.integers(1, 9), st.floats(0, 1))
+def test_the_quantile_rule_equals_its_twin(batch, score, k, rate):
+    logits, mask = batch
+    k, bias = min(k, logits.shape[-1]), normal(logits.shape[-1]).double() / 5
+    histogram = moe_core.quantile_histogram(logits, k, bias, score=score, mask=mask)
+    expected = twin(reference.quantile_histogram, logits, k, bias, score=score, mask=mask)
+    assert histogram.tolist() == expected.tolist()
+    updated = moe_core.quantile_update(bias, histogram, k, rate)
+    assert_same(updated, twin(reference.quantile_update, bias, histogram, k, rate))

@@ -118,20 +118,26 @@ def test_the_routing_map_and_its_inverse_equal_their_twins(pair):
 
 
 @quick
-@given(batches(ANY_DTYPE, extremes=False), st.sampled_from(["jitter", "Jitter", "GAUSSIAN"]))
-def test_noise_equals_its_twin(batch, policy):
+@given(
+    batches(ANY_DTYPE, extremes=False),
+    st.sampled_from(["jitter", "Jitter", "GAUSSIAN"]),
+    st.sampled_from([None, 0.5]),
+)
+def test_noise_equals_its_twin(batch, policy, std):
     def noisy(x):
-        return moe_core.add_noise(x, policy, eps=0.2, generator=torch.Generator().manual_seed(5))
+        return moe_core.add_noise(
+            x, policy, eps=0.2, std=std, generator=torch.Generator().manual_seed(5)
+        )
 
     logits, state = batch[0], torch.get_rng_state()
     got = noisy(logits)
     draw = torch.randn if policy == "GAUSSIAN" else torch.rand
     draws = draw(logits.shape, dtype=got.dtype, generator=torch.Generator().manual_seed(5))
-    assert_same(got, twin(reference.add_noise, logits, policy, eps=0.2, draws=draws))
+    assert_same(got, twin(reference.add_noise, logits, policy, eps=0.2, std=std, draws=draws))
     assert torch.equal(state, torch.get_rng_state())
     if logits.dtype == torch.float64:
         assert_gradient(
             noisy,
-            lambda x: twin(reference.add_noise, x, policy, eps=0.2, draws=draws),
+            lambda x: twin(reference.add_noise, x, policy, eps=0.2, std=std, draws=draws),
             normal(logits.shape),
         )

@@ -204,7 +204,9 @@ def test_integer_products():
     codes, x = torch.randint(16, (64, 32), dtype=torch.int32), torch.eye(32).bfloat16()
     weight, scales = (codes - 8).to(torch.int8), torch.full((64,), 0.5).bfloat16()
     pairs = torch.stack([scales, scales * 0], -1)[None]
-    assert torch.equal(internals.int4_linear(x, internals.int4_layout(codes), 32, pairs), weight.T / 2)
+    assert torch.equal(
+        internals.int4_linear(x, internals.int4_layout(codes), 32, pairs), weight.T / 2
+    )
     assert torch.equal(internals.int8_linear(x, weight, scales), weight.T / 2)
 
 

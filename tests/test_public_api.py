@@ -11,7 +11,7 @@ from pathlib import Path
 
 STORED = Path(__file__).parent / "stored" / "public_api.txt"
 MODULES = ["moe_core", "moe_core.reference", "moe_core.testing", "moe_core.testing.strategies"]
-MODULES += ["moe_torch", "moe_torch.distributed", "moe_torch.hf"]
+MODULES += ["moe_torch", "moe_torch.distributed", "moe_torch.hf", "moe_torch.testing"]
 # Types that users get back, and never import.
 RESULTS = {
     "routing_stats()": "moe_torch.training.stats.RoutingStats",

@@ -17,6 +17,7 @@ from moe_core.reference.capacity import apply_capacity, expert_capacity
 from moe_core.reference.gradients import attach_loss, scale_gradient
 from moe_core.reference.permutation import combine, expert_counts, permute, sort_by_expert
 from moe_core.reference.placement import plan_placement
+from moe_core.reference.quantiles import quantile_histogram, quantile_update
 from moe_core.reference.routing import add_noise, from_routing_map, route, routing_map
 
 __all__ = [
@@ -33,6 +34,8 @@ __all__ = [
     "load_stats",
     "permute",
     "plan_placement",
+    "quantile_histogram",
+    "quantile_update",
     "route",
     "routing_map",
     "scale_gradient",

@@ -17,13 +17,15 @@ def balance_loss(
     mask: ArrayLike | None = None,
     counts: ArrayLike | None = None,
     per_sequence: bool = False,
+    sequence_ids: ArrayLike | None = None,
 ) -> float:
     """Return ``E * sum(f * P)``."""
     values, choices = floats(logits), np.asarray(indices)
     num_experts = values.shape[-1]
     batches: dict[tuple[int, ...], list[tuple[int, ...]]] = {}
     for token in _real_tokens(values, mask):
-        batches.setdefault(token[:-1] if per_sequence else (), []).append(token)
+        document = 0 if sequence_ids is None else int(np.asarray(sequence_ids)[token])
+        batches.setdefault((*token[:-1], document) if per_sequence else (), []).append(token)
     loss = 0.0
     for tokens in batches.values():
         slots = [e for token in tokens for e in choices[token].tolist()]

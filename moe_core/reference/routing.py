@@ -76,14 +76,16 @@ def from_routing_map(probs: ArrayLike, chosen: ArrayLike, k: int | None = None) 
     return weights, indices
 
 
-def add_noise(logits: ArrayLike, policy: str, *, draws: ArrayLike, eps: float = 0.01) -> Array:
+def add_noise(
+    logits: ArrayLike, policy: str, *, draws: ArrayLike, eps: float = 0.01, std: float | None = None
+) -> Array:
     """``draws``, shaped as ``logits``, is uniform in 0..1 for jitter and else standard normal."""
     values, numbers = floats(logits), floats(draws)
     for at in np.ndindex(values.shape):
         if policy.lower() == "jitter":
             values[at] *= 1 - eps + 2 * eps * numbers[at]
         else:
-            values[at] += numbers[at] / values.shape[-1] ** 2
+            values[at] += numbers[at] * (values.shape[-1] ** -2 if std is None else std)
     return values
 
 

@@ -73,16 +73,7 @@ class Trial:
         checks.check_int("max_examples", max_examples)
         failures: list[tuple[Violation, dict[str, Any]]] = []
 
-        @settings(
-            max_examples=max_examples,
-            derandomize=True,
-            database=None,
-            deadline=None,
-            phases=[Phase.generate, Phase.shrink],
-            verbosity=Verbosity.quiet,
-            report_multiple_bugs=False,
-            suppress_health_check=list(HealthCheck),
-        )
+        @quiet_settings(max_examples)
         @given(cases)
         def attempt(case: dict[str, Any]) -> None:
             try:
@@ -105,11 +96,28 @@ class Trial:
             raise AssertionError(f"{violation}\nSmallest input:{lines}") from violation.__cause__
 
 
+def quiet_settings(max_examples: int, *, derandomize: bool = True, **more: Any) -> settings:
+    """For a search that stores and prints nothing, as we report its result ourselves."""
+    return settings(
+        max_examples=max_examples,
+        derandomize=derandomize,
+        database=None,
+        deadline=None,
+        phases=[Phase.generate, Phase.shrink],
+        verbosity=Verbosity.quiet,
+        report_multiple_bugs=False,
+        suppress_health_check=list(HealthCheck),
+        **more,
+    )
+
+
 @contextmanager
 def running(invariant: str) -> Iterator[None]:
     """Turn an exception in the user's code into a broken invariant."""
     try:
         yield
+    except Violation:
+        raise
     except Exception as error:
         raise Violation(invariant, f"raised {type(error).__name__}: {error}") from error
 

@@ -1,7 +1,6 @@
 """``LoadBalancer``: evening out the ranks' work by renumbering experts."""
 
 import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,18 +8,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.optim import LBFGS, Optimizer
+from torch.optim import LBFGS
 
 from moe_core import checks, plan_placement
 from moe_torch.distributed.agreement import check_same, together
-from moe_torch.distributed.checkpoint import is_scalar
 from moe_torch.distributed.dispatcher import ParallelDispatcher
 from moe_torch.distributed.fully_sharded import holds_back_gradients
 from moe_torch.distributed.layout import Layout
+from moe_torch.distributed.optimizer_state import Optimizers, as_list, is_scalar
 from moe_torch.distributed.replicas import group_of, reshard
 from moe_torch.layers.initialization import box_at, local_part
 from moe_torch.layers.ledger import Window
-from moe_torch.layers.policy import BIAS_NAME, GateOwner, RoutingPolicy
+from moe_torch.layers.policy import GateOwner, RoutingPolicy
+from moe_torch.layers.renumbering import renumber_indices_, router_tensors
+from moe_torch.layers.router import Router
 from moe_torch.layers.sparse_mlp import SparseMLP
 
 
@@ -45,16 +46,19 @@ class _Layer(NamedTuple):
     policy: RoutingPolicy
     layout: Layout
     ranks: int
+    held: int  # The experts with weights. Any zero-computation ones come after them, and stay.
     tensors: dict[str, Tensor]  # All that has one row for each expert.
+    indices: dict[str, Tensor]  # All that holds the numbers of experts.
 
 
 class LoadBalancer:
     """Moves experts between ranks by their measured load.
 
     It renumbers them: weights, gradients, optimizer state, and the router's rows, bias and counters
-    all follow. The model stays the same function, up to ties, so checkpoints need no placement
-    table. Group-limited routing keeps its groups. Copies that it cannot know of, such as a moving
-    average of the weights, are yours to permute.
+    all follow, with what a subclass declares in ``Router.renumbering``. The model stays the same
+    function, up to ties, so checkpoints need no placement table. Group-limited routing keeps its
+    groups. Copies that it cannot know of, such as a moving average of the weights, are yours to
+    permute.
 
     Args:
         model: After ``parallelize`` with ``expert_dims``, and without adapters.
@@ -73,7 +77,7 @@ class LoadBalancer:
     def __init__(
         self,
         model: nn.Module,
-        optimizer: Optimizer | Sequence[Optimizer] | None,
+        optimizer: Optimizers,
         *,
         tolerance: float = 0.1,
         beam_width: int = 8,
@@ -83,8 +87,7 @@ class LoadBalancer:
         checks.check_int("beam_width", beam_width)
         checks.check_number("group_swap_factor", group_swap_factor, 0)
         self._model = model
-        several = isinstance(optimizer, Sequence)
-        self._optimizers: Any = optimizer if several else [optimizer] * (optimizer is not None)
+        self._optimizers = as_list(optimizer)
         self._options: dict[str, Any] = {"tolerance": tolerance, "beam_width": beam_width}
         self._options["group_swap_factor"] = group_swap_factor
         self._checked_layers()
@@ -110,15 +113,19 @@ class LoadBalancer:
         for name, layer in layers.items():
             order = changes[name].permutation
             if not torch.equal(order, torch.arange(len(order), device="cpu")):
+                rest = torch.arange(len(order), layer.policy.rules.num_experts, device="cpu")
+                order = torch.cat([order, rest])
                 for tensor in layer.tensors.values():
-                    _permute(tensor, order.tolist(), layer.layout)
+                    _permute(tensor, order[: len(tensor)].tolist(), layer.layout)
+                for tensor in layer.indices.values():
+                    renumber_indices_(local_part(tensor)[0], order)
                 layer.policy.ledger.renumber(order)
             layer.policy.ledger.counts[Window.BALANCER].zero_()
         return changes
 
     def _plan(self, layer: _Layer) -> Rebalance:
         ledger, groups = layer.policy.ledger, layer.policy.rules.groups
-        loads = ledger.dispatcher.sum_counts(ledger.counts[Window.BALANCER]).cpu()
+        loads = ledger.dispatcher.sum_counts(ledger.counts[Window.BALANCER, : layer.held]).cpu()
         num_groups = None if groups is None else groups[0]
         order = plan_placement(loads, layer.ranks, num_groups=num_groups, **self._options)
         homes = order.view(layer.ranks, -1) // (len(order) // layer.ranks)
@@ -134,8 +141,6 @@ class LoadBalancer:
         model = self._model
         group_of(model)
         for optimizer in self._optimizers:
-            if not isinstance(optimizer, Optimizer):
-                raise TypeError(f"optimizer must be an Optimizer, got {type(optimizer).__name__}")
             if isinstance(optimizer, LBFGS) or hasattr(optimizer, "consolidate_state_dict"):
                 raise ValueError(f"the state of {type(optimizer).__name__} cannot be moved")
         reshard(model)
@@ -155,24 +160,31 @@ class LoadBalancer:
                 "model has no experts on different ranks, so there is nothing to balance; call "
                 "parallelize with expert_dims of more than one rank"
             )
-        rows = [id(tensor) for layer in layers.values() for tensor in layer.tensors.values()]
+        rows = [
+            id(t) for layer in layers.values() for t in (layer.tensors | layer.indices).values()
+        ]
         if len(set(rows)) < len(rows):
             raise ValueError("layers that share a router or experts cannot be renumbered apart")
         return layers
 
     def _describe(self, name: str, layer: Any, layout: Any) -> _Layer:
         policy = layer._policy
-        if policy is None:
-            raise ValueError(f"{name} has a custom gate, which cannot be renumbered; use Router")
+        owned, held = isinstance(layer, GateOwner), layer.experts.num_experts
+        if not (owned or isinstance(layer.gate, Router)):
+            raise ValueError(
+                f"{name} has a custom gate ({type(layer.gate).__name__}), which cannot be "
+                "renumbered; make it a subclass of Router"
+            )
+        if policy.rules.groups is not None and held != policy.rules.num_experts:
+            raise ValueError(f"the groups of {name} hold zero experts, and cannot be renumbered")
         tensors = {f"experts.{key}": p for key, p in layer.experts.named_parameters()}
-        owned = isinstance(layer, GateOwner)
-        rows = layer._expert_rows(name) if owned else _router_rows(name, layer.gate)
+        rows, indices = layer._router_tensors(name) if owned else router_tensors(name, layer.gate)
         tensors |= {f"router.{key}": tensor for key, tensor in rows.items()}
         for key, tensor in list(tensors.items()):
             if tensor.grad is not None:
                 tensors[f"{key}.grad"] = tensor.grad
             tensors |= self._state(f"{name}.{key}", tensor)
-        return _Layer(policy, layout, layout.experts.size(), tensors)
+        return _Layer(policy, layout, layout.experts.size(), held, tensors, indices)
 
     def _state(self, name: str, parameter: Tensor) -> dict[str, Tensor]:
         holders = [
@@ -196,14 +208,6 @@ class LoadBalancer:
                         "cannot be moved; use an optimizer with elementwise state, such as AdamW"
                     )
         return found
-
-
-def _router_rows(name: str, gate: nn.Module) -> dict[str, Tensor]:
-    rows: dict[str, Tensor] = {**dict(gate.named_parameters()), **dict(gate.named_buffers())}
-    for key in rows:
-        if key not in ("weight", "bias", BIAS_NAME):
-            raise ValueError(f"the router of {name} has {key}, which cannot be renumbered")
-    return rows
 
 
 def _form(tensor: Tensor) -> tuple[Any, ...]:

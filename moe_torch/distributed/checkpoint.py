@@ -11,24 +11,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
-from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
 
-from moe_torch.distributed import buffers, storage
+from moe_torch.distributed import buffers, optimizer_state, storage
 from moe_torch.distributed.agreement import check_same, together
-from moe_torch.distributed.data_parallel import REDUCER
 from moe_torch.distributed.dispatcher import ParallelDispatcher
-from moe_torch.distributed.replicas import group_of, reshard
+from moe_torch.distributed.model_state import View
+from moe_torch.distributed.optimizer_state import Optimizers
+from moe_torch.distributed.replicas import group_of
 from moe_torch.distributed.settings import differences, settings_of
-from moe_torch.distributed.sharding import sharded_experts
 from moe_torch.distributed.storage import Pieces, pieces_of
-from moe_torch.internals import plain_name, uncompiled
-from moe_torch.layers.experts import MLPExperts
 from moe_torch.layers.ledger import Ledger, Window
+from moe_torch.layers.policy import RoutingPolicy
 
-# The keys of an optimizer's group that say what is in it, and not how it is trained.
-_MEMBERSHIP = ("params", "param_names", "name")
 # The counts that steer training. Statistics are each rank's own, and start afresh.
 _WINDOWS = [Window.BIAS, Window.BALANCER]
 
@@ -36,7 +30,7 @@ _WINDOWS = [Window.BIAS, Window.BALANCER]
 def save_checkpoint(
     path: str | os.PathLike[str],
     model: nn.Module,
-    optimizer: Optimizer | None = None,
+    optimizer: Optimizers = None,
     *,
     extra: Mapping[str, Any] | None = None,
 ) -> None:
@@ -49,7 +43,7 @@ def save_checkpoint(
     Args:
         path: On a file system that all ranks share.
         model: With or without its ``ddp`` or ``torch.compile`` wrapper.
-        optimizer: Its state and settings are stored by the parameters' names.
+        optimizer: One or a list. State and settings are stored by the parameters' names.
         extra: Small state, such as the step and a scheduler's ``state_dict()``: numbers, strings,
             tensors, and lists, tuples and dicts of them. The first rank's is kept.
 
@@ -65,10 +59,10 @@ def save_checkpoint(
     with together(group):
         if extra is not None and not isinstance(extra, Mapping):
             raise TypeError(f"extra must be a dict, got {type(extra).__name__}")
-        view, directory = _View(model), Path(path)
+        view, directory = View(model), Path(path)
         tensors = view.pieces()
         state: dict[str, Any] = {"extra": dict(extra or {}), "objects": view.objects}
-        state["optimizer"] = None if optimizer is None else _describe(optimizer, view, tensors)
+        state |= optimizer_state.describe(optimizer_state.as_list(optimizer), view, tensors)
         for name, value in state.items():
             _check_loadable(name, value)
         state["settings"] = settings_of(view.modules)
@@ -78,6 +72,7 @@ def save_checkpoint(
         name: ledger.dispatcher.sum_counts(ledger.counts[_WINDOWS]).cpu()
         for name, ledger in view.ledgers.items()
     }
+    state["histograms"] = _histograms(view)
     shared = buffers.replicated(view.buffers, group)
     state["buffers"] = {name: buffer.attributes for name, buffer in shared.items()}
     tensors |= {f"buffer.{name}": pieces_of(buffer.tensor) for name, buffer in shared.items()}
@@ -86,7 +81,7 @@ def save_checkpoint(
 
 @torch.no_grad()
 def load_checkpoint(
-    path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None
+    path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers = None
 ) -> dict[str, Any]:
     """Load what ``save_checkpoint`` wrote, in whatever layout, and return its ``extra``.
 
@@ -97,7 +92,8 @@ def load_checkpoint(
     Args:
         path: The directory.
         model: After ``parallelize`` and ``fsdp``, and not on the meta device.
-        optimizer: Of the class that was saved. Gets the saved state and settings.
+        optimizer: Of the class that was saved, or a list in the saved order. Gets the saved
+            state and settings.
 
     Raises:
         FileNotFoundError: If no save in ``path`` was ever finished.
@@ -106,10 +102,11 @@ def load_checkpoint(
     """
     group = group_of(model)
     with together(group):
-        view, reader = _View(model), storage.Reader(Path(path))
+        view, reader = View(model), storage.Reader(Path(path))
         tensors = view.pieces()
         _check_model(path, view, tensors, reader)
-        restored = None if optimizer is None else _prepare(optimizer, view, tensors, reader)
+        optimizers = optimizer_state.as_list(optimizer)
+        restored = optimizer_state.prepare(optimizers, view, tensors, reader)
         reader.verify(tensors)
         values, doubtful = _read_buffers(view, reader)
         _warn_of_changes(path, view, reader, doubtful)
@@ -119,149 +116,30 @@ def load_checkpoint(
         view.buffers[name].restore(value)
     if objects := {view.keys[name]: value for name, value in reader.state["objects"].items()}:
         view.model.load_state_dict(objects, strict=False)
-    if optimizer is not None and restored is not None:
-        optimizer.load_state_dict(restored)
-        _undo_casts(optimizer, restored["state"], view, reader)
+    for each, state in zip(optimizers, restored, strict=True):
+        optimizer_state.restore(each, state, view, reader)
     for name, ledger in view.ledgers.items():
         ledger.reset_parameters()
         # Format version 1 does not say whether the saved experts had been renumbered.
         ledger.numbering = reader.state.get("numbering", {}).get(name, ledger.numbering + 1)
         if name in reader.state["counts"] and _has_first_batch(ledger):
             ledger.counts[_WINDOWS] = reader.state["counts"][name].to(ledger.counts.device)
+            ledger.histogram = reader.state.get("histograms", {}).get(name)
     return dict(reader.state["extra"])
 
 
-class _View:
-    """A model's state, under names that no wrapper changes."""
-
-    def __init__(self, model: nn.Module) -> None:
-        while True:
-            model = uncompiled(model)
-            if not isinstance(model, DistributedDataParallel) and not hasattr(model, REDUCER):
-                break
-            model = model.get_submodule("module")
-        reshard(model)
-        # Offloaded weights have their file, and loading them would bring them all into memory.
-        offloaded = [m for m in model.modules() if isinstance(m, MLPExperts) and m._is_offloaded]
-        mapped = {id(tensor) for experts in offloaded for tensor in experts._stored().values()}
-        state = {k: v for k, v in model.state_dict(keep_vars=True).items() if id(v) not in mapped}
-        self.model, self.keys = model, {plain_name(key): key for key in state}
-        self.tensors = {plain_name(k): v for k, v in state.items() if isinstance(v, Tensor)}
-        self.objects = {plain_name(k): v for k, v in state.items() if not isinstance(v, Tensor)}
-        self.names: dict[Tensor, str] = {
-            parameter: plain_name(name) for name, parameter in model.named_parameters()
-        }
-        # A wrapper has the name of the module inside it, which comes later and takes its place.
-        self.modules = {plain_name(name): module for name, module in model.named_modules()}
-        self.ledgers = {name: m for name, m in self.modules.items() if isinstance(m, Ledger)}
-        self.buffers = buffers.find(self.modules, self.tensors.values())
-        self.folded: dict[Tensor, int] = {
-            getattr(experts, name): dim
-            for experts, sharding in sharded_experts(model).values()
-            for name, dim in sharding.folded.items()
-        }
-        for name, tensor in self.tensors.items():
-            if tensor.is_meta:
-                raise ValueError(f"{name} is on the meta device; call model.to_empty first")
-
-    def pieces(self) -> dict[str, Pieces]:
-        return {f"model.{k}": pieces_of(v, self.folded.get(v)) for k, v in self.tensors.items()}
-
-    def groups(self, optimizer: Optimizer) -> list[list[tuple[str, Tensor]]]:
-        if not isinstance(optimizer, Optimizer):
-            raise TypeError(f"optimizer must be an Optimizer, got {type(optimizer).__name__}")
-        if hasattr(optimizer, "consolidate_state_dict"):
-            raise ValueError(
-                "a ZeroRedundancyOptimizer hides its state; shard it with fsdp instead"
-            )
-        if any(p not in self.names for group in optimizer.param_groups for p in group["params"]):
-            raise ValueError(
-                "optimizer holds a parameter that the model does not; build it after parallelize "
-                "and fsdp"
-            )
-        return [[(self.names[p], p) for p in group["params"]] for group in optimizer.param_groups]
+def _histograms(view: View) -> dict[str, Tensor]:
+    """The quantile rule's, by the name of their ledger, if the save falls inside a step."""
+    found = {}
+    for name, policy in view.modules.items():
+        if isinstance(policy, RoutingPolicy) and policy.rules.bias_rule == "quantile":
+            total = policy.ledger.dispatcher.sum_counts(policy.ledger.current_histogram())
+            if total.any():
+                found[f"{name}.ledger"] = total.cpu()
+    return found
 
 
-def _describe(optimizer: Optimizer, view: _View, tensors: dict[str, Pieces]) -> dict[str, Any]:
-    """The optimizer's small state. The large goes into ``tensors``."""
-    entries: dict[str, Any] = {}
-    for number, members in enumerate(view.groups(optimizer)):
-        for name, parameter in members:
-            entry = entries[name] = {"group": number, "values": {}, "tensors": []}
-            for key, value in optimizer.state.get(parameter, {}).items():
-                alike = isinstance(value, Tensor) and value.shape == parameter.shape
-                if isinstance(value, DTensor) or (alike and value.dim()):
-                    if not alike:
-                        raise ValueError(f"the optimizer's {key} is not sharded like {name}")
-                    entry["tensors"].append(key)
-                    folded = view.folded.get(parameter)
-                    tensors[f"optimizer.{name}.{key}"] = pieces_of(value, folded)
-                elif isinstance(parameter, DTensor) and not is_scalar(value):
-                    raise ValueError(f"the optimizer's {key} is not sharded like {name}")
-                else:
-                    entry["values"][key] = value
-    groups = [{k: v for k, v in g.items() if k not in _MEMBERSHIP} for g in optimizer.param_groups]
-    return {"class": type(optimizer).__name__, "groups": groups, "parameters": entries}
-
-
-def is_scalar(value: Any) -> bool:
-    """Whether an optimizer's state is one number for the whole parameter, like a step count."""
-    return value.dim() == 0 if isinstance(value, Tensor) else isinstance(value, int | float | None)
-
-
-def _prepare(
-    optimizer: Optimizer, view: _View, tensors: dict[str, Pieces], reader: storage.Reader
-) -> dict[str, Any]:
-    """The optimizer's state dict, whose large tensors are yet to be read through ``tensors``."""
-    groups, saved = view.groups(optimizer), reader.state["optimizer"]
-    if saved is None:
-        raise ValueError("the checkpoint has no optimizer; load it without one")
-    if saved["class"] != type(optimizer).__name__:
-        raise ValueError(
-            f"optimizer is {type(optimizer).__name__}, but the checkpoint's is {saved['class']}"
-        )
-    entries = saved["parameters"]
-    if odd := sorted({name for members in groups for name, _ in members} ^ set(entries)):
-        raise ValueError(f"only one of optimizer and the checkpoint's optimizer trains {odd[0]}")
-    result: dict[str, Any] = {"state": {}, "param_groups": []}
-    for group, members in zip(optimizer.param_groups, groups, strict=True):
-        origins = [saved["groups"][entries[name]["group"]] for name, _ in members]
-        if any(repr(settings) != repr(origins[0]) for settings in origins):
-            raise ValueError(
-                f"the group of {members[0][0]} holds parameters that were saved with different "
-                "settings; group them as they were"
-            )
-        settings = origins[0] if origins else {}
-        result["param_groups"].append({**group, **settings, "params": [n for n, _ in members]})
-        for name, parameter in members:
-            state = dict(entries[name]["values"])
-            if isinstance(parameter, DTensor) and not all(map(is_scalar, state.values())):
-                raise ValueError(f"the saved optimizer state of {name} cannot be sharded")
-            for key in entries[name]["tensors"]:
-                stored = f"optimizer.{name}.{key}"
-                dtype = reader.tensors[stored].properties.dtype
-                state[key] = torch.zeros_like(parameter, dtype=dtype)
-                tensors[stored] = pieces_of(state[key], view.folded.get(parameter))
-            if state:
-                result["state"][name] = state
-    return result
-
-
-def _undo_casts(
-    optimizer: Optimizer, saved: dict[str, Any], view: _View, reader: storage.Reader
-) -> None:
-    """torch casts state to its parameter's dtype, which rounds fp32 state beside bf16 weights."""
-    for parameter, state in optimizer.state.items():
-        name = view.names[parameter]
-        if reader.tensors[f"model.{name}"].properties.dtype == parameter.dtype:
-            for key, value in saved[name].items():
-                if isinstance(value, Tensor) and value.dtype != state[key].dtype:
-                    state[key] = value.to(state[key].device)
-
-
-def _check_model(
-    path: Any, view: _View, tensors: dict[str, Pieces], reader: storage.Reader
-) -> None:
+def _check_model(path: Any, view: View, tensors: dict[str, Pieces], reader: storage.Reader) -> None:
     saved = {k.removeprefix("model.") for k in reader.tensors if k.startswith("model.")}
     saved |= set(reader.state["objects"])
     if missing := sorted(set(view.keys) - saved):
@@ -276,7 +154,7 @@ def _check_model(
             )
 
 
-def _read_buffers(view: _View, reader: storage.Reader) -> tuple[dict[str, Tensor], list[str]]:
+def _read_buffers(view: View, reader: storage.Reader) -> tuple[dict[str, Tensor], list[str]]:
     """The values to give to non-persistent buffers, and the names of those that may be wrong."""
     values = {}
     for name, buffer in view.buffers.items():
@@ -290,7 +168,7 @@ def _read_buffers(view: _View, reader: storage.Reader) -> tuple[dict[str, Tensor
     return {name: values[name] for name in restored}, doubtful
 
 
-def _warn_of_changes(path: Any, view: _View, reader: storage.Reader, doubtful: list[str]) -> None:
+def _warn_of_changes(path: Any, view: View, reader: storage.Reader, doubtful: list[str]) -> None:
     caller = 4  # Beyond load_checkpoint and its decorator.
     if changes := differences(reader.state.get("settings", {}), settings_of(view.modules)):
         warnings.warn(

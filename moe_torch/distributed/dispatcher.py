@@ -12,7 +12,7 @@ from moe_torch.distributed import replicated
 from moe_torch.distributed.dispatch_plan import DispatchPlan, plan_dispatch, plan_stages
 from moe_torch.distributed.exchanges import start, wait
 from moe_torch.distributed.sharding import ExpertSharding
-from moe_torch.layers.dispatch import LocalExperts
+from moe_torch.layers.dispatch import LocalExperts, Shared
 from moe_torch.layers.experts import MLPExperts
 from moe_torch.layers.profiling import stage
 from moe_torch.ops.tensors import compute_dtype
@@ -41,9 +41,9 @@ class ParallelDispatcher:
         routing: Routing,
         experts: LocalExperts,
         max_rows: int | None,
-        shared: Callable[[Tensor], Tensor] | None,
+        shared: Shared | None,
     ) -> tuple[Tensor, Tensor | None]:
-        overlap = _SharedOverlap(shared, x)
+        overlap = _SharedOverlap(shared)
         x, weights, plans, sizes = self._prepare(x, routing, max_rows)
         scope = getattr(self.experts, SCOPE, None)
 
@@ -147,16 +147,16 @@ def _interleave(
 class _SharedOverlap:
     """Runs the shared expert while tokens travel; on a GPU, on a stream of its own."""
 
-    def __init__(self, shared: Callable[[Tensor], Tensor] | None, x: Tensor) -> None:
-        self._shared, self._x = shared, x
+    def __init__(self, shared: Shared | None) -> None:
+        self._shared = shared
         self._y: Tensor | None = None
 
     def start(self) -> None:
-        x = self._x
         if self._shared is None:
             return
+        run, x = self._shared
         if not x.is_cuda:
-            self._y = self._shared(x)
+            self._y = run(x)
             return
         side = _side_stream(x.device)
         side.wait_stream(torch.cuda.current_stream(x.device))
@@ -164,7 +164,7 @@ class _SharedOverlap:
         with torch.cuda.stream(side):
             # The view's backward is the stream's last node. The main stream waits for that, and
             # so for the weights' gradients too, before FSDP reads them.
-            self._y = self._shared(x.view_as(x))
+            self._y = run(x.view_as(x))
 
     def finish(self) -> Tensor | None:
         if self._y is not None and self._y.is_cuda:

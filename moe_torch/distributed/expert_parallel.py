@@ -95,8 +95,8 @@ def parallelize(
             experts._sharding = ExpertSharding(experts, layout)
             experts._sharding.shard(experts)
         layer._dispatcher = ParallelDispatcher(experts, experts._sharding, dispatcher, chunks)
-        if layer._policy is not None:
-            layer._policy.ledger.dispatcher = layer._dispatcher
+        for policy in (m for m in layer.modules() if isinstance(m, RoutingPolicy)):
+            policy.ledger.dispatcher = layer._dispatcher
         layer.register_forward_pre_hook(_refuse_plain_wrappers)
         if replicated_dim is not None:
             SharedSeed(layer, mesh[replicated_dim])
@@ -202,7 +202,7 @@ def _settings(layers: dict[str, SparseMLP]) -> dict[str, Any]:
         facts[f"{name}.experts.activation"] = activation.partition(" at 0x")[0]
         facts[f"{name}'s trainable"] = [k for k, p in layer.named_parameters() if p.requires_grad]
         if isinstance(policy := layer._policy, RoutingPolicy):
-            facts |= {f"{name}'s router's {key}": v for key, v in vars(policy.rules).items()}
+            facts |= {f"{name}'s router's {key}": v for key, v in policy.rules.settings().items()}
     return facts
 
 

@@ -52,8 +52,8 @@ class SharedSeed:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _enter(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        x = next((v for v in (*args, *kwargs.values()) if isinstance(v, Tensor)), None)
-        if x is None:
+        x = args[0] if args else kwargs.get("x", kwargs.get("hidden_states"))
+        if not isinstance(x, Tensor):
             return  # The layer says what is wrong.
         seed = int(torch.randint(2**62, (), device="cpu")) if layer.training else 0
         mine = torch.tensor([[x.shape[:-1].numel(), seed]], device="cpu")

@@ -10,6 +10,7 @@ from moe_torch.layers.block import MoEBlock
 from moe_torch.layers.experts import MLPExperts
 from moe_torch.layers.lora import LowRankAdapter
 from moe_torch.layers.policy import RoutingPolicy
+from moe_torch.layers.router import Router
 from moe_torch.layers.rules import Rules
 from moe_torch.layers.shared import SharedExpert
 from moe_torch.ops.activations import Activation, ClampedSwiGLU
@@ -39,6 +40,8 @@ def differences(saved: Settings, current: Settings) -> list[str]:
 def _own_settings(module: nn.Module) -> dict[str, Any]:
     if isinstance(module, RoutingPolicy):
         return _routing(module.rules)
+    if isinstance(module, Router):
+        return {"choose": getattr(module.choose, "__qualname__", "")}
     if isinstance(module, MLPExperts):
         layout = {"interleaved": bool(module.interleaved), "transposed": bool(module.transposed)}
         return {"activation": _activation(module.activation), **layout}

@@ -1,5 +1,6 @@
 """The ``SparseMLP`` that takes a native block's place."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from moe_core import Routing, checks
 from moe_torch import internals
 from moe_torch.hf import private_api
 from moe_torch.hf.copies import share_members
-from moe_torch.hf.families import Family, stock_name
+from moe_torch.hf.families import Family, check_honoured, stock_name
 from moe_torch.hf.lora import accelerate_packed
 from moe_torch.hf.native import activation_of
 from moe_torch.hf.padding import MaskCarrier
@@ -18,11 +19,22 @@ from moe_torch.layers.experts import MLPExperts
 from moe_torch.layers.initialization import initialize, weight_std
 from moe_torch.layers.policy import BIAS_NAME, GateOwner, RoutingPolicy, keeping_fp32, policy_of
 from moe_torch.layers.profiling import stage
+from moe_torch.layers.renumbering import RouterTensors
+from moe_torch.layers.rules import Rules
 from moe_torch.layers.shared import lean_mlp
 from moe_torch.layers.sparse_mlp import SparseMLP
 from moe_torch.layers.wrappers import unwrapped, variants
 
 _PLAIN_MLP = {"gate_proj", "up_proj", "down_proj", "act_fn"}
+# They describe the native router, so another value would not be its function.
+_FIXED = ("score", "normalize", "scale", "groups", "group_score")
+# Settings whose names no native router uses, so that one found there was assigned by the user.
+_ASSIGNABLE = frozenset(
+    {
+        *("bias_rate", "balance_coef", "sequence_balance_coef", "z_coef"),
+        *("noise", "noise_eps", "noise_std", "capacity_factor_train", "capacity_factor_eval"),
+    }
+)
 
 
 class ConvertedBlock(SparseMLP, GateOwner, internals.CastAwareModule):
@@ -71,13 +83,26 @@ class ConvertedBlock(SparseMLP, GateOwner, internals.CastAwareModule):
         self._link_policy()
         return super().train(mode)
 
-    def forward(self, hidden_states: Tensor, mask: Tensor | None = None) -> Any:
-        """As the native block; ``mask[...]`` defaults to the model's ``attention_mask``."""
-        x, mask = hidden_states, self._mask_for(hidden_states, mask)
+    def forward(  # type: ignore[override]
+        self,
+        hidden_states: Tensor,
+        mask: Tensor | None = None,
+        *,
+        router_input: Tensor | None = None,
+        sequence_ids: Tensor | None = None,
+        **inputs: Any,
+    ) -> Any:
+        """As the native block; ``mask[...]`` and ``sequence_ids[...]`` default to the model's."""
+        x, (mask, sequence_ids) = hidden_states, self._begin(hidden_states, mask, sequence_ids)
+        if inputs:
+            raise TypeError(
+                f"{self._family.native.__name__} got the unknown input {next(iter(inputs))!r}; "
+                "converted, it takes mask, router_input and sequence_ids"
+            )
         self._check_width(x)
         if self.training and self.jitter_noise > 0:  # Mixtral's also reaches the experts.
             x = x * torch.empty_like(x).uniform_(1 - self.jitter_noise, 1 + self.jitter_noise)
-        return super().forward(x, mask)
+        return super().forward(x, mask, router_input=router_input, sequence_ids=sequence_ids)
 
     @property
     def _router(self) -> Any:
@@ -111,6 +136,37 @@ class ConvertedBlock(SparseMLP, GateOwner, internals.CastAwareModule):
         for router in variants(self._router):
             if policy_of(router) is not self._policy:
                 router.add_module("policy", self._policy.train(self.training))
+        self._follow_assignments()
+
+    def _top_k_holders(self) -> list[nn.Module]:
+        """The modules whose native code reads a ``top_k`` of their own."""
+        routers = variants(self._router)
+        return [module for module in (*routers, self) if "top_k" in vars(module)]
+
+    def _follow_assignments(self) -> None:
+        """Take over settings that were assigned to the native router, which cannot tell us."""
+        own, k = vars(unwrapped(self._router)), self._policy.rules.top_k
+        assigned = {name: own.pop(name) for name in _ASSIGNABLE.intersection(own)}
+        if (
+            held := own.get("top_k", vars(self).get("top_k", k))
+        ) != k and self._family.follows_top_k:
+            assigned["top_k"] = held
+        if assigned:
+            self._set_rules(self._checked_rules("a block", assigned))
+
+    def _checked_rules(self, name: str, settings: Mapping[str, Any]) -> Rules:
+        owner, rules = f"{name} ({self._family.native.__name__})", self._policy.rules
+        for key in _FIXED:
+            if key in settings and settings[key] != getattr(rules, key):
+                raise ValueError(f"{owner} keeps its own router's {key}; leave that setting out")
+        if settings.get("top_k", rules.top_k) != rules.top_k and not self._family.follows_top_k:
+            raise ValueError(f"{owner} has a fixed top_k; set it in the config, and load again")
+        return rules.changed(owner, check_honoured(name, self._family, settings))
+
+    def _set_rules(self, rules: Rules) -> None:
+        self._policy.rules = rules
+        for module in self._top_k_holders() if self._family.follows_top_k else ():
+            vars(module)["top_k"] = rules.top_k
 
     def _bias_places(self) -> list[tuple[nn.Module, str]]:
         """The module and the attribute of the selection bias, for each copy of the router."""
@@ -127,14 +183,15 @@ class ConvertedBlock(SparseMLP, GateOwner, internals.CastAwareModule):
             holder = unwrapped(getattr(holder, part))
         return getattr(holder, name, None)
 
-    def _expert_rows(self, name: str) -> dict[str, Tensor]:
+    def _router_tensors(self, name: str) -> RouterTensors:
         router, output_format = self._router, self._family.format
-        if self._policy.rules.num_experts != self._stacked.num_experts:
+        count = self._policy.rules.num_experts
+        if count != self._stacked.num_experts and not output_format.has_zero_experts:
             raise ValueError(
                 f"the router of {name} also chooses outputs that are not experts, so they cannot "
                 "be renumbered"
             )
-        bias, rows = self._selection_bias(), {}
+        bias, (rows, indices) = self._selection_bias(), RouterTensors({}, {})
         for key, tensor in (*router.named_parameters(), *router.named_buffers()):
             if tensor is bias or key in output_format.per_feature:
                 continue
@@ -142,9 +199,12 @@ class ConvertedBlock(SparseMLP, GateOwner, internals.CastAwareModule):
             known = (
                 last in ("weight", "bias") and len(path) < 2
             ) or key in output_format.per_expert
-            if not known or len(tensor) != self._stacked.num_experts or len(variants(router)) > 1:
+            if key in output_format.expert_numbers:
+                indices[key] = tensor
+            elif not known or len(tensor) != count or len(variants(router)) > 1:
                 raise ValueError(f"the router of {name} has {key}, which cannot be renumbered")
-            rows[key] = tensor
+            else:
+                rows[key] = tensor
         if bias is not None:
             if bias.dim() > 1 and type(bias) not in (Tensor, nn.Parameter):
                 raise ValueError(
@@ -152,12 +212,22 @@ class ConvertedBlock(SparseMLP, GateOwner, internals.CastAwareModule):
                     "with bias_rate=0.0, which makes it a buffer"
                 )
             rows[BIAS_NAME] = bias if bias.dim() == 1 else bias.detach().view(-1)
-        return rows
+        return RouterTensors(rows, indices)
 
-    def _mask_for(self, x: Tensor, mask: Tensor | None) -> Tensor | None:
+    def _begin(
+        self, x: Tensor, mask: Tensor | None, sequence_ids: Tensor | None
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """Start a forward: return its mask and its sequence ids, given or else delivered."""
         delivered = self._carrier.take()
         checks.check_floating("hidden_states", x)
-        return delivered.to(x.device) if mask is None and delivered is not None else mask
+        if not torch.compiler.is_compiling():
+            self._follow_assignments()
+        if delivered is None or mask is not None:
+            return mask, sequence_ids
+        delivered = delivered.to(x.device)
+        if delivered.dtype == torch.bool:
+            return delivered, sequence_ids
+        return delivered != 0, delivered if sequence_ids is None else sequence_ids
 
     def _check_width(self, x: Tensor) -> None:
         if x.shape[-1] != (hidden := self._hidden_size):
@@ -167,14 +237,23 @@ class ConvertedBlock(SparseMLP, GateOwner, internals.CastAwareModule):
         return x  # Padding is computed as the native block computes it.
 
     @stage("route")
-    def _route(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Routing]:
+    def _route(
+        self, x: Tensor, mask: Tensor | None, inputs: dict[str, Any]
+    ) -> tuple[Tensor, Routing]:
         output = self._router(x.reshape(-1, x.shape[-1]))
         logits, native = self._family.format.read(self._router, output)
         report = native.weights if self._reports_weights else logits
-        return report, self._apply_policy(logits, native, x.shape[:-1], mask)
+        return report, self._apply_policy(
+            logits, native, x.shape[:-1], mask, inputs["sequence_ids"]
+        )
 
     def _apply_policy(
-        self, logits: Tensor, native: Routing, tokens: torch.Size, mask: Tensor | None
+        self,
+        logits: Tensor,
+        native: Routing,
+        tokens: torch.Size,
+        mask: Tensor | None,
+        sequence_ids: Tensor | None,
     ) -> Routing:
         """The routing that follows from the native router's, in the shape of the ``tokens``."""
         router, policy, bias = self._router, self._policy, self._selection_bias()
@@ -183,7 +262,7 @@ class ConvertedBlock(SparseMLP, GateOwner, internals.CastAwareModule):
         logits = logits.reshape(*tokens, logits.shape[-1])
         bias = bias if bias is None or bias.dim() == 1 else bias.view(-1)
 
-        options: dict[str, Any] = {"bias": bias}
+        options: dict[str, Any] = {"bias": bias, "sequence_ids": sequence_ids}
         if policy.max_rows(1) is None:  # A capacity needs slots best first, and no padding.
             # Padding counts nowhere, yet is computed as before: its last logits can enter the loss.
             options.update(native=None if self._has_foreign_bias else native, route_padding=True)
@@ -206,7 +285,7 @@ class ConvertedBlock(SparseMLP, GateOwner, internals.CastAwareModule):
 
     def _intercept_cast(self, cast: internals.Cast) -> internals.Cast:
         self._link_policy()
-        moving = self._policy.rules.bias_rate is not None
+        moving = self._policy.rules.has_bias
         return keeping_fp32(cast, self._selection_bias() if moving else None)
 
 

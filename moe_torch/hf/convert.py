@@ -14,24 +14,21 @@ from moe_torch.hf import padding, private_api, structure
 from moe_torch.hf.block import ConvertedBlock
 from moe_torch.hf.copies import rewrapped, share_members
 from moe_torch.hf.experts import share_experts
-from moe_torch.hf.families import Family
+from moe_torch.hf.families import Family, check_honoured
 from moe_torch.hf.native_block import keep_placement
 from moe_torch.hf.probe import probe
 from moe_torch.hf.replica import kind_of
 from moe_torch.hf.saving import GuardedSave
 from moe_torch.layers.experts import MLPExperts
-from moe_torch.layers.policy import BIAS_NAME, RoutingPolicy, policy_of, router_weight
+from moe_torch.layers.policy import BIAS_NAME, RoutingPolicy, policy_of
 from moe_torch.layers.recompute import Recompute
 from moe_torch.layers.rules import Rules
 from moe_torch.layers.sparse_mlp import SparseMLP
-from moe_torch.layers.wrappers import variants
+from moe_torch.layers.wrappers import router_weight, variants
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _Kinds = dict[Hashable, tuple[type[ConvertedBlock], Family]]
-
-# They need a formula for the router's choice.
-_CHOICE_OPTIONS = ("policy", "noise", "capacity_factor_train", "capacity_factor_eval", "bias_rate")
 
 
 class Options(TypedDict, total=False):
@@ -40,12 +37,15 @@ class Options(TypedDict, total=False):
     policy: str
     noise: str | None
     noise_eps: float
+    noise_std: float | None
     capacity_factor_train: float | None
     capacity_factor_eval: float | None
     min_capacity: int
     drop_priority: str
     bias_rate: float | None
+    bias_rule: str
     balance_coef: float
+    sequence_balance_coef: float
     z_coef: float
     balance_scope: str
     recompute: str | None
@@ -64,11 +64,12 @@ def replace_moe_layer(model: Model, **options: Unpack[Options]) -> Model:
 
     Args:
         model: A model or a lone decoder layer, on any device, ``"meta"`` included.
-        **options: ``policy``, ``noise``, ``noise_eps``, ``capacity_factor_train``,
+        **options: ``policy``, ``noise``, ``noise_eps``, ``noise_std``, ``capacity_factor_train``,
             ``capacity_factor_eval``, ``min_capacity``, ``drop_priority``, ``bias_rate``,
-            ``balance_coef``, ``z_coef`` and ``balance_scope`` as in ``Router``, except that both
-            coefficients default to 0; ``recompute``, ``recompute_threshold``, ``dropout``,
-            ``fused`` and ``backend`` as in ``MLPExperts``.
+            ``bias_rule``, ``balance_coef``, ``sequence_balance_coef``, ``z_coef`` and
+            ``balance_scope`` as in ``Router``, except that all coefficients default to 0;
+            ``recompute``, ``recompute_threshold``, ``dropout``, ``fused`` and ``backend`` as in
+            ``MLPExperts``.
 
     Raises:
         ValueError: There is no MoE block, one cannot be converted exactly, or its family cannot
@@ -153,16 +154,9 @@ def _plan(name: str, block: nn.Module, options: Options, kinds: _Kinds) -> _Plan
     family, experts, policy = layer._family, layer._stacked, _existing_policy(layer)
     rules = Rules(**family.scoring) if policy is None else policy.rules
 
-    given: dict[str, Any] = dict(options)
-    if family.format.is_hashed:
-        given.pop("bias_rate", None)
-    _check_honoured(name, family, given)
-    if rules.bias_rate is not None and given.get("bias_rate", 0) is None:
+    given = check_honoured(name, family, options)
+    if rules.has_bias and given.get("bias_rate", 0) is None:
         raise ValueError(f"{name} already has a balancing bias; bias_rate=0.0 holds it still")
-    if given.get("policy") == "expert_choice":
-        given["normalize"] = None
-    elif "policy" in given:
-        given["normalize"] = family.scoring["normalize"]
     mode = given.pop("recompute", experts._recompute.mode)
     recompute = Recompute(mode, given.pop("recompute_threshold", experts._recompute.threshold))
     settings = {key: given.pop(key, getattr(experts, key)) for key in ("dropout", "fused")}
@@ -174,19 +168,6 @@ def _plan(name: str, block: nn.Module, options: Options, kinds: _Kinds) -> _Plan
 
 def _existing_policy(layer: ConvertedBlock) -> RoutingPolicy | None:
     return vars(layer).get("_policy_in_use") or policy_of(variants(layer._router)[0])
-
-
-def _check_honoured(name: str, family: Family, given: dict[str, Any]) -> None:
-    refused = dict(family.format.refused)
-    if not family.chooses:
-        refused |= dict.fromkeys(_CHOICE_OPTIONS, "chooses experts by a rule of its own")
-    defaults = Rules(1, 1)
-    for option, reason in refused.items():
-        if given.get(option, default := getattr(defaults, option)) != default:
-            raise ValueError(
-                f"{option}={given[option]!r} cannot work on {name} ({family.native.__name__}), "
-                f"whose router {reason}; leave it out, and balance with balance_coef"
-            )
 
 
 def _carry_out(plan: _Plan) -> ConvertedBlock:

@@ -1,5 +1,6 @@
 """What conversion finds out about a kind of block, and the table of what it cannot find out."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -7,6 +8,13 @@ from torch import Tensor, nn
 
 from moe_core import Routing
 from moe_core.barrier import barrier
+from moe_torch.layers.rules import Rules
+
+# They need a formula for the router's choice.
+_CHOICE_OPTIONS = (
+    *("policy", "noise", "capacity_factor_train", "capacity_factor_eval"),
+    *("bias_rate", "bias_rule"),
+)
 
 
 class RouterFormat:
@@ -17,6 +25,8 @@ class RouterFormat:
         score: For the balance loss, where no formula of ``route`` gives the weights.
         per_expert: The router's tensors with an entry for each expert, beside its projection.
         per_feature: Its tensors that do not depend on how the experts are numbered.
+        expert_numbers: Its tensors that hold the numbers of experts.
+        has_zero_experts: Its last outputs stand for experts that compute nothing.
         is_hashed: The token's id decides, so there is no choice that a bias could move.
         scales_input: A weight multiplies the expert's input, and not its output.
     """
@@ -25,6 +35,8 @@ class RouterFormat:
     score = "softmax"
     per_expert: tuple[str, ...] = ()
     per_feature: tuple[str, ...] = ()
+    expert_numbers: tuple[str, ...] = ()
+    has_zero_experts = False
     is_hashed = False
     scales_input = False
 
@@ -87,6 +99,11 @@ class _Zaya(RouterFormat):
 
 class _Hash(RouterFormat):
     is_hashed = True
+    expert_numbers = ("tid2eid",)
+
+
+class _LongCat(RouterFormat):
+    has_zero_experts = True
 
 
 class _Inkling(RouterFormat):
@@ -102,6 +119,7 @@ FORMATS: dict[str, type[RouterFormat]] = {
     "Gemma4TextRouter": _Gemma,
     "InklingTopkRouter": _Inkling,
     "Llama4Router": _Llama4,
+    "LongcatFlashTopkRouter": _LongCat,
     "ZayaRouter": _Zaya,
 }
 
@@ -121,6 +139,7 @@ class Family(NamedTuple):
         scoring: The fields of ``Rules`` that describe the router.
         weighs: Those rules give the native weights to any choice, as replay needs.
         chooses: They also make the native choice, so that options can change it.
+        follows_top_k: Its code reads the number of slots from an attribute ``top_k``.
         returns_weights: The block returns ``(y, routing weights)``.
     """
 
@@ -133,7 +152,30 @@ class Family(NamedTuple):
     scoring: dict[str, Any]
     weighs: bool = False
     chooses: bool = False
+    follows_top_k: bool = False
     returns_weights: bool = False
+
+
+def check_honoured(name: str, family: Family, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings as they apply to this family's rules, or a ``ValueError``."""
+    given = dict(settings)
+    if family.format.is_hashed:
+        given = {key: value for key, value in given.items() if not key.startswith("bias_")}
+    refused = dict(family.format.refused)
+    if not family.chooses:
+        refused |= dict.fromkeys(_CHOICE_OPTIONS, "chooses experts by a rule of its own")
+    defaults = Rules(1, 1)
+    for option, reason in refused.items():
+        if given.get(option, default := getattr(defaults, option)) != default:
+            raise ValueError(
+                f"{option}={given[option]!r} cannot work on {name} ({family.native.__name__}), "
+                f"whose router {reason}; leave it out, and balance with balance_coef"
+            )
+    if given.get("policy") == "expert_choice":
+        given["normalize"] = None
+    elif "policy" in given:
+        given["normalize"] = family.scoring["normalize"]
+    return given
 
 
 def stock_name(module: nn.Module) -> str | None:

@@ -41,10 +41,17 @@ class NativeForwardBlock(_NativeSubclass):
     """Runs the family's own ``forward``, with our policy after its router, and our experts."""
 
     def forward(  # type: ignore[override]
-        self, hidden_states: Tensor, *args: Any, mask: Tensor | None = None, **kwargs: Any
+        self,
+        hidden_states: Tensor,
+        *args: Any,
+        mask: Tensor | None = None,
+        sequence_ids: Tensor | None = None,
+        **kwargs: Any,
     ) -> Any:
-        """As the native block; ``mask[...]`` defaults to the model's ``attention_mask``."""
-        call = _Call(self, hidden_states.shape[:-1], self._mask_for(hidden_states, mask))
+        """As the native block; ``mask[...]`` and ``sequence_ids[...]`` default to the model's."""
+        call = _Call(
+            self, hidden_states.shape[:-1], *self._begin(hidden_states, mask, sequence_ids)
+        )
         output = self._family.native.forward(call, hidden_states, *args, **kwargs)
         if not self.return_gate_logits:
             return output
@@ -54,11 +61,19 @@ class NativeForwardBlock(_NativeSubclass):
 class InputScalingBlock(_NativeSubclass):
     """Llama 4's, whose own code sends every token to every expert."""
 
-    def forward(self, hidden_states: Tensor, mask: Tensor | None = None) -> Any:
-        """As the native block; ``mask[...]`` defaults to the model's ``attention_mask``."""
-        mask = self._mask_for(hidden_states, mask)
+    def forward(  # type: ignore[override]
+        self,
+        hidden_states: Tensor,
+        mask: Tensor | None = None,
+        *,
+        sequence_ids: Tensor | None = None,
+    ) -> Any:
+        """As the native block; ``mask[...]`` and ``sequence_ids[...]`` default to the model's."""
+        mask, sequence_ids = self._begin(hidden_states, mask, sequence_ids)
         self._check_width(hidden_states)
-        logits, (weights, indices) = self._route(hidden_states, mask)
+        logits, (weights, indices) = self._route(
+            hidden_states, mask, {"sequence_ids": sequence_ids}
+        )
         x, slots = hidden_states.reshape(-1, self._hidden_size), weights.shape[-1]
         # Each slot has an input of its own, so it travels as a token.
         rows = (x[:, None] * weights.reshape(len(x), slots, 1).to(x.dtype)).flatten(0, 1)
@@ -75,8 +90,14 @@ class _Call:
     forward = None  # A decoder layer checkpoints only if this is its own, and the block has.
     logits: Tensor
 
-    def __init__(self, block: NativeForwardBlock, tokens: torch.Size, mask: Tensor | None) -> None:
-        self._block, self._tokens, self._mask = block, tokens, mask
+    def __init__(
+        self,
+        block: NativeForwardBlock,
+        tokens: torch.Size,
+        mask: Tensor | None,
+        sequence_ids: Tensor | None,
+    ) -> None:
+        self._block, self._tokens = block, (tokens, mask, sequence_ids)
         self._routing: Routing | None = None
 
     def __getattr__(self, name: str) -> Any:
@@ -86,10 +107,13 @@ class _Call:
         block, routing = self._block, self._routing
         if routing is None:  # The router gave logits alone, and the block has chosen.
             native = Routing(weights, indices)
-            routing = block._apply_policy(self.logits, native, self._tokens, self._mask)
+            routing = block._apply_policy(self.logits, native, *self._tokens)
             weights, indices = routing
         rows = x.reshape(-1, x.shape[-1])
         shape = (len(rows), indices.shape[-1])
+        if block._family.format.has_zero_experts:  # LongCat's code sends those to real experts.
+            is_zero = routing.indices.reshape(indices.shape) >= block._stacked.num_experts
+            indices = indices.masked_fill(is_zero, -1)
         # A capacity bounds the slots of each logit, and a block may merge several into an expert.
         is_bounded = self.logits.shape[-1] == block._stacked.num_experts
         flat = Routing(weights.reshape(shape), indices.reshape(shape))
@@ -106,7 +130,7 @@ class _Call:
             self.logits = output
             return output
         self.logits, native = output_format.read(router, output)
-        self._routing = block._apply_policy(self.logits, native, self._tokens, self._mask)
+        self._routing = block._apply_policy(self.logits, native, *self._tokens)
         return output_format.write(router, output, self._routing)
 
 

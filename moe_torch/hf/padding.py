@@ -4,6 +4,9 @@ A hook on the model adds the mask to the keywords of every decoder layer, and a 
 out again for the block that runs next. As an argument of the layer it is kept by a checkpoint
 around the layer. transformers' own checkpoint can lie inside the layer's hooks, so it is given the
 mask as well. Either way a recomputation sees its own batch's mask.
+
+In training with ``position_ids``, the mask holds integers: 0 for padding, and else the number of
+the token's document in its row.
 """
 
 from collections.abc import Callable
@@ -56,6 +59,8 @@ class MaskCarrier:
         is_expanded = mask is None and given.get("attention_mask") is not None
         if is_expanded and outer is not None and tokens is not None:
             mask = outer if outer.shape == tokens.shape[:2] else None
+        if decoder.training and tokens is not None:
+            mask = _numbered(mask, given.get("position_ids"), tokens)
         self._of_decoder = mask
         self.hold(mask)
         for stack in self.stacks if decoder.training else ():
@@ -133,6 +138,20 @@ def _carriers(module: nn.Module) -> list[MaskCarrier]:
 def _tokens(given: dict[str, Any]) -> Tensor | None:
     ids: Tensor | None = given.get("input_ids")
     return given.get("inputs_embeds") if ids is None else ids
+
+
+def _numbered(mask: Tensor | None, positions: Any, tokens: Tensor) -> Tensor | None:
+    """The mask with each packed document's number, if there are positions to tell them by."""
+    if isinstance(positions, Tensor) and positions.dim() == 3 and len(positions) == 4:
+        positions = positions[0]  # The text's, before those of time, height and width.
+    rows, length = tokens.shape[:2]
+    if not isinstance(positions, Tensor) or positions.shape not in ((rows, length), (1, length)):
+        return mask
+    places: Tensor = positions.to(tokens.device if mask is None else mask.device)
+    places = places.expand(rows, length)
+    if mask is None:  # As transformers finds them for attention.
+        return 1 + (places.diff(prepend=places[:, :1] - 1) != 1).cumsum(1)
+    return (1 + ((places == 0) & mask).cumsum(1)) * mask
 
 
 def _new_tokens(given: dict[str, Any]) -> Tensor | None:

@@ -22,8 +22,9 @@ from moe_torch.hf.native_block import (
 )
 from moe_torch.hf.replica import replica_of
 from moe_torch.hf.structure import refuse
-from moe_torch.layers.policy import RoutingPolicy, router_weight
+from moe_torch.layers.policy import RoutingPolicy
 from moe_torch.layers.rules import Rules
+from moe_torch.layers.wrappers import router_weight
 
 _SCALES = ("routed_scaling_factor", "router_scaling_factor", "route_scale")
 _TOLERANCE = 1e-4  # Of a token's largest value.
@@ -69,6 +70,7 @@ def _probe(block: nn.Module, family: Family) -> tuple[type[ConvertedBlock], Fami
     reference = _Pair(router, replica.experts) if is_layer else replica
     x = torch.randn(2, 32, router_weight(router).shape[1], dtype=torch.float32)
     family = _with_routing(reference, replica, family, x)
+    family = family._replace(follows_top_k=_follows_top_k(reference, replica, family, x))
 
     # Small and large tokens, so that every clamp is both idle and reached.
     x = x[:, :3] * torch.tensor([0.3, 3.0, 30.0], dtype=torch.float32)[:, None]
@@ -164,6 +166,25 @@ def _with_routing(block: nn.Module, replica: nn.Module, family: Family, x: Tenso
         if chooses:
             break
     return found
+
+
+def _follows_top_k(block: nn.Module, replica: nn.Module, family: Family, x: Tensor) -> bool:
+    """Whether a new ``top_k`` changes the number of slots, and nothing else."""
+    k = family.scoring["top_k"]
+    holders = [m for m in (getattr(replica, family.gate), replica) if "top_k" in vars(m)]
+    if not holders or any(vars(m)["top_k"] != k for m in holders):
+        return False
+    other = k + 1 if k < min(3, family.scoring["num_experts"]) else k - 1
+    try:
+        for module in holders:
+            vars(module)["top_k"] = other
+        found = _with_routing(block, replica, family, x)
+    except _MISFITS:
+        return False
+    finally:
+        for module in holders:
+            vars(module)["top_k"] = k
+    return found == family._replace(scoring=family.scoring | {"top_k": other})
 
 
 def _formulas(router: nn.Module, block: nn.Module) -> Iterator[dict[str, Any]]:

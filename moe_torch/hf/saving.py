@@ -104,6 +104,7 @@ def check_stock_routing(
         lost = rules.bias_rate is not None and (block._has_foreign_bias or not with_buffers)
         causes = {
             "a balancing bias": lost,
+            f"top_k={rules.top_k}, unlike config.num_experts_per_tok": not _has_top_k(model, block),
             "capacity_factor_eval": rules.capacity_factor_eval is not None,
             "policy='expert_choice'": rules.policy == "expert_choice",
         }
@@ -112,6 +113,13 @@ def check_stock_routing(
                 f"{name} has {cause}, so stock transformers would load what is saved and then "
                 f"route differently; {way_out}"
             )
+
+
+def _has_top_k(model: Any, block: ConvertedBlock) -> bool:
+    """Whether the top-k is the one that the block was built with, or is in the config now."""
+    first, now = block._family.scoring["top_k"], block._policy.rules.top_k
+    config = model.config.get_text_config() if hasattr(model, "config") else None
+    return now in (first, getattr(config, "num_experts_per_tok", None))
 
 
 def write_tensors(file: Path, tensors: Mapping[str, Tensor]) -> None:

@@ -21,8 +21,9 @@ from moe_torch.hf.lora import accelerate_experts
 from moe_torch.hf.native import uses_interface
 from moe_torch.hf.saving import check_stock_routing, read_tensors, write_model, write_tensors
 from moe_torch.layers.experts import MLPExperts
+from moe_torch.layers.gates import find_biases, find_gates
 from moe_torch.layers.lora import FROZEN, LowRankAdapter
-from moe_torch.layers.policy import BIAS_NAME, find_biases, find_gates, policy_of
+from moe_torch.layers.policy import BIAS_NAME, policy_of
 from moe_torch.training.aux_loss import with_aux_loss
 from moe_torch.training.bias import update_bias
 from moe_torch.training.stats import routing_stats
@@ -198,7 +199,10 @@ def _has_routers(model: nn.Module) -> bool:
 
 def _is_balanced(model: nn.Module) -> bool:
     rules = [policy.rules for m in model.modules() if (policy := policy_of(m)) is not None]
-    return any(r.balance_coef or r.bias_rate is not None or r.policy != "top_k" for r in rules)
+    return any(
+        r.balance_coef or r.sequence_balance_coef or r.has_bias or r.policy != "top_k"
+        for r in rules
+    )
 
 
 def _has_own_loss(model: nn.Module) -> bool:

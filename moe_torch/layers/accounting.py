@@ -11,6 +11,7 @@ from torch import Tensor
 
 from moe_core import checks
 from moe_torch.layers.ledger import Ledger, Tally
+from moe_torch.layers.repeats import as_in_first_run
 
 # A CUDA graph would replay what the Python did when it was captured.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
@@ -27,6 +28,16 @@ class Losses(NamedTuple):
     router_weight: Tensor | None = None
 
 
+class Measures(NamedTuple):
+    """The fields of a ``Tally``; without ``slots`` for a forward without gradients."""
+
+    slots: Tensor | None = None
+    losses: Tensor | None = None
+    histogram: Tensor | None = None
+    names: str = ""
+    settings: Tensor | None = None  # Unused, but keeps the operator that gave it in the graph.
+
+
 def bias_of_first_run(bias: Tensor, ledger: Ledger, logits: Tensor) -> Tensor:
     """A copy of the selection bias: in a recomputation, as it was before any ``update_bias``."""
     copy: Tensor
@@ -37,30 +48,32 @@ def bias_of_first_run(bias: Tensor, ledger: Ledger, logits: Tensor) -> Tensor:
     return copy
 
 
-def account(
-    weights: Tensor, ledger: Ledger, slots: Tensor, values: Tensor, losses: Losses
-) -> Tensor:
-    """Return ``weights``, with a backward that counts ``slots`` and trains ``losses``."""
-    if not weights.requires_grad:
-        return account_in_forward(weights, ledger, slots, values)
+def settings_of_first_run(settings: Tensor, ledger: Ledger, logits: Tensor) -> Tensor:
+    """In a compiled graph, a copy of ``Rules.as_tensor``: in a recomputation, the forward's."""
+    copy: Tensor = _settings_op(settings, ledger.key, logits.detach())
+    return copy
+
+
+def account(weights: Tensor, ledger: Ledger, measures: Measures, losses: Losses) -> Tensor:
+    """Return ``weights``, with a backward that counts ``measures`` and trains ``losses``."""
+    if not (weights.requires_grad or (losses.local is not None and losses.local.requires_grad)):
+        return account_in_forward(weights, ledger, measures)
     compiling = torch.compiler.is_compiling()
     function: Any = _CompiledAccount if compiling else _Account
     result: Tensor = function.apply(
-        weights, *losses, slots, values, ledger.key if compiling else ledger
+        weights, *losses, ledger.key if compiling else ledger, *measures
     )
     return result
 
 
-def account_in_forward(
-    weights: Tensor, ledger: Ledger, slots: Tensor | None = None, values: Tensor | None = None
-) -> Tensor:
+def account_in_forward(weights: Tensor, ledger: Ledger, measures: Measures) -> Tensor:
     """Return ``weights``, through which no backward will come, and count now what is given."""
     if checks.in_transform(weights):
         return weights
     if torch.compiler.is_compiling():
-        copy: Tensor = _count_op(weights, ledger.key, slots, values)
+        copy: Tensor = _count_op(weights, ledger.key, *measures)
         return copy
-    ledger.count_in_forward(None if slots is None or values is None else Tally(slots, values))
+    ledger.count_in_forward(None if measures.slots is None else Tally(*measures[:4]))  # type: ignore[arg-type]
     return weights
 
 
@@ -86,15 +99,15 @@ def _differentiate(
 
 
 def _gradients(ctx: Any, grad: Tensor, scale: Tensor, slope: Tensor) -> tuple[Tensor | None, ...]:
-    return grad, scale if ctx.has_local else None, slope if ctx.has_global else None, *[None] * 5
+    return grad, scale if ctx.has_local else None, slope if ctx.has_global else None, *[None] * 8
 
 
 class _Account(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weights: Tensor, local: Tensor | None, *rest: Any) -> Tensor:
-        _, ctx.probs, ctx.weight, slots, values, ctx.ledger = rest
+        _, ctx.probs, ctx.weight, ctx.ledger, *measures = rest
         # Not saved tensors: the output's hook reads the tally, and none needs a recomputation.
-        ctx.tally = Tally(slots, values)
+        ctx.tally = Tally(*measures[:4])
         ctx.has_local, ctx.has_global = local is not None, ctx.probs is not None
         return weights.clone()
 
@@ -112,15 +125,15 @@ class _Account(torch.autograd.Function):
 class _CompiledAccount(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weights: Tensor, local: Tensor | None, *rest: Any) -> Tensor:
-        _, probs, weight, slots, values, key = rest
+        _, probs, weight, key, slots, values, histogram, ctx.names, settings = rest
         ctx.has_local, ctx.has_global = local is not None, probs is not None
-        ctx.save_for_backward(key, slots, values, probs, weight)
+        ctx.save_for_backward(key, slots, values, probs, weight, histogram, settings)
         return weights.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         has_loss = ctx.has_local or ctx.has_global
-        return _gradients(ctx, *_backward_op(grad, has_loss, *ctx.saved_tensors))
+        return _gradients(ctx, *_backward_op(grad, has_loss, *ctx.saved_tensors, ctx.names))
 
 
 @torch.library.custom_op("moe_torch::bias_of_first_run", mutates_args=(), tags=_TAGS)
@@ -130,10 +143,29 @@ def _bias_op(bias: Tensor, key: Tensor, logits: Tensor) -> Tensor:
     return (bias if ledger is None else ledger.bias_of_first_run(bias)).clone()
 
 
+@torch.library.custom_op("moe_torch::settings_of_first_run", mutates_args=(), tags=_TAGS)
+def _settings_op(settings: Tensor, key: Tensor, logits: Tensor) -> Tensor:
+    first: Tensor = as_in_first_run((int(key), "settings"), lambda: settings)
+    if first is not settings and first.tolist()[-1] != settings.tolist()[-1]:
+        raise RuntimeError(
+            "a compiled router is being recomputed with other settings than its forward had; "
+            "change all but its coefficients after backward"
+        )
+    return first.clone()
+
+
 @torch.library.custom_op("moe_torch::count", mutates_args=(), tags=_TAGS)
-def _count_op(weights: Tensor, key: Tensor, slots: Tensor | None, values: Tensor | None) -> Tensor:
+def _count_op(
+    weights: Tensor,
+    key: Tensor,
+    slots: Tensor | None,
+    values: Tensor | None,
+    histogram: Tensor | None,
+    names: str,
+    settings: Tensor | None,
+) -> Tensor:
     if (ledger := Ledger.find(key)) is not None:
-        account_in_forward(weights, ledger, slots, values)
+        account_in_forward(weights, ledger, Measures(slots, values, histogram, names))
     return weights.clone()
 
 
@@ -146,10 +178,14 @@ def _backward_op(
     values: Tensor,
     probs: Tensor | None,
     weight: Tensor | None,
+    histogram: Tensor | None,
+    settings: Tensor | None,
+    names: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
     if (ledger := Ledger.find(key)) is None:
         return grad.clone(), *_no_losses(values, probs)
-    return grad.clone(), *_differentiate(ledger, Tally(slots, values), has_loss, probs, weight)
+    tally = Tally(slots, values, histogram, names)
+    return grad.clone(), *_differentiate(ledger, tally, has_loss, probs, weight)
 
 
 def _no_losses(values: Tensor, probs: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -157,5 +193,6 @@ def _no_losses(values: Tensor, probs: Tensor | None) -> tuple[Tensor, Tensor]:
 
 
 _bias_op.register_fake(lambda bias, *_: torch.empty_like(bias))
+_settings_op.register_fake(lambda settings, *_: torch.empty_like(settings))
 _count_op.register_fake(lambda weights, *_: torch.empty_like(weights))
 _backward_op.register_fake(lambda grad, *rest: (torch.empty_like(grad), *_no_losses(*rest[3:5])))

@@ -41,6 +41,10 @@ class MoEBlock(nn.Module):
             raise ValueError("layer has return_gate_logits=True; a block returns no logits")
         checks.check_number("eps", eps, 0, above=True)
         sizes = [p.hidden_size for p in layer.children() if hasattr(p, "hidden_size")]
+        if layer._is_latent:
+            parts = [part for part in layer.children() if part is not layer.experts]
+            names = ("hidden_size", "in_features")
+            sizes = [getattr(p, name) for p in parts for name in names if hasattr(p, name)]
         if not sizes:
             raise ValueError("no part of layer has a hidden_size attribute; give its experts one")
         like = next(layer.experts.parameters(), torch.empty(0))
@@ -55,13 +59,13 @@ class MoEBlock(nn.Module):
         self.norm.reset_parameters()
         initialize([(self.bias, 0.0)], stacked=False)
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Any:
-        """Return a tensor in the shape of ``x[..., H]``, or that and the bias."""
+    def forward(self, x: Tensor, mask: Tensor | None = None, **inputs: Any) -> Any:
+        """Return ``[..., H]``, or that and the bias. The layer gets ``inputs`` as they are."""
         checks.check_floating("x", x)
         checks.check_shape("x", x, (*x.shape[:-1], *self.bias.shape), "with hidden_size last")
         x = finite_padding(x, mask)
         if self.pre_norm:
-            output = x + self.layer(self.norm(x), mask)
+            output = x + self.layer(self.norm(x), mask, **inputs)
         else:
-            output = self.norm(x + self.layer(x, mask))
+            output = self.norm(x + self.layer(x, mask, **inputs))
         return (output, self.bias) if self.return_bias else output + self.bias

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from enum import Enum, auto
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -12,6 +12,13 @@ from moe_core import Routing
 # This rank's experts: tokens [T, H], their routing [T, k] in local expert numbers, and a bound on
 # its filled slots or None, to summed rows [T, H].
 LocalExperts = Callable[[Tensor, Routing, int | None], Tensor]
+
+
+class Shared(NamedTuple):
+    """The shared expert and its input, which is wider than the rows of latent experts."""
+
+    run: Callable[[Tensor], Tensor]
+    x: Tensor
 
 
 class Dim(Enum):
@@ -33,9 +40,9 @@ class Dispatcher(Protocol):
         routing: Routing,
         experts: LocalExperts,
         max_rows: int | None,
-        shared: Callable[[Tensor], Tensor] | None,
+        shared: Shared | None,
     ) -> tuple[Tensor, Tensor | None]:
-        """Return the routed output of ``x[T, H]``, and ``shared(x)``, run while tokens travel."""
+        """Return the routed output of ``x[T, H]``, and the shared one, run while tokens travel."""
 
     def sum_counts(self, counts: Tensor) -> Tensor:
         """Sum over the ranks that see different batches. A collective; leaves ``counts`` alone."""
@@ -64,9 +71,9 @@ class LocalDispatcher:
         routing: Routing,
         experts: LocalExperts,
         max_rows: int | None,
-        shared: Callable[[Tensor], Tensor] | None,
+        shared: Shared | None,
     ) -> tuple[Tensor, Tensor | None]:
-        return experts(x, routing, max_rows), None if shared is None else shared(x)
+        return experts(x, routing, max_rows), None if shared is None else shared.run(shared.x)
 
     def sum_counts(self, counts: Tensor) -> Tensor:
         total = counts.clone()

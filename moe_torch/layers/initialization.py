@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypedDict
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from moe_core import checks
 
@@ -28,6 +28,12 @@ def check_sizes(init_std: float | None = None, **sizes: int) -> None:
         checks.check_int(name, size)
     if init_std is not None:
         checks.check_number("init_std", init_std, 0)
+
+
+def blank_linear(inputs: int, outputs: int, bias: bool, factory: Factory) -> nn.Linear:
+    """Uninitialised, so that only ``reset_parameters`` draws from torch's generator."""
+    layer = nn.Linear(inputs, outputs, bias, "meta", factory["dtype"])
+    return layer.to_empty(device=torch.empty(0, **factory).device)
 
 
 def weight_std(fan_in: int, init_std: float | None) -> float:

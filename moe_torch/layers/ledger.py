@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_core.balance import shares
+from moe_core.quantiles import BINS
 from moe_torch import internals
 from moe_torch.layers.dispatch import Dispatcher, LocalDispatcher
 from moe_torch.layers.loss_scale import running_scale
@@ -33,10 +34,12 @@ class Window(IntEnum):
 
 @dataclass
 class Tally:
-    """What one forward adds to ``Ledger.counts`` and ``Ledger.losses``."""
+    """What one forward adds to a ``Ledger``."""
 
     slots: Tensor
-    losses: Tensor
+    losses: Tensor  # For ``Ledger.losses``, and then one for each of the names.
+    histogram: Tensor | None = None
+    names: str = ""  # Separated by spaces, as an operator takes no list of strings.
     counted: bool = False
 
 
@@ -46,6 +49,8 @@ class Ledger(internals.CastAwareModule):
     Attributes:
         counts: ``[windows, E]``, this rank's slots.
         losses: The sums of the balance and the z losses, and how many forwards they cover.
+        named_losses: For each other loss, its sum and how many forwards that covers.
+        histogram: This rank's for the quantile rule, if any forward has added one.
         fixed_scale: Multiplies the auxiliary losses where no ``with_aux_loss`` does.
         numbering: A digest of how the experts have been renumbered; 0 if they have not.
         number: Unique among ledgers. ``key`` holds it as a tensor.
@@ -55,6 +60,8 @@ class Ledger(internals.CastAwareModule):
         super().__init__()
         self.counts = torch.zeros(len(Window), num_experts, dtype=torch.int64, device="cpu")
         self.losses = torch.zeros(3, dtype=torch.float64, device="cpu")
+        self.named_losses: dict[str, Tensor] = {}
+        self.histogram: Tensor | None = None
         self.fixed_scale: float | None = None
         self.numbering = 0
         self.dispatcher: Dispatcher = LocalDispatcher()
@@ -84,6 +91,11 @@ class Ledger(internals.CastAwareModule):
         """Clear all counts."""
         self.counts.zero_()
         self.losses.zero_()
+        self.named_losses, self.histogram = {}, None
+        self.end_step()
+
+    def end_step(self) -> None:
+        """Start the global loss's load afresh."""
         self._step.clear()
 
     def watch(self, gate: nn.Module) -> None:
@@ -95,15 +107,23 @@ class Ledger(internals.CastAwareModule):
         """Follow a permutation of the experts."""
         order = old_of_new.to(self.counts.device)
         self.counts.copy_(self.counts[:, order])
+        if self.histogram is not None:
+            self.histogram = self.histogram[order.to(self.histogram.device)]
         self._step.renumber(order)
         self.numbering = zlib.crc32(f"{self.numbering} {old_of_new.tolist()}".encode())
 
-    def take_bias_counts(self) -> Tensor:
-        """For ``update_bias``: the slots since it last asked."""
-        counts = self.counts[Window.BIAS].clone()
+    def current_histogram(self) -> Tensor:
+        if self.histogram is None:
+            return self.counts.new_zeros(self.counts.shape[1], BINS)
+        return self.histogram.to(self.counts.device)
+
+    def take_bias_window(self, rule: str) -> Tensor:
+        """For ``update_bias``: the slots, or the histogram, since it last asked."""
+        load = self.current_histogram() if rule == "quantile" else self.counts[Window.BIAS].clone()
+        self.histogram = None
         self.counts[Window.BIAS].zero_()
         self._unseen_are_stale = self._unseen > 0
-        return counts
+        return load
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def bias_of_first_run(self, bias: Tensor) -> Tensor:
@@ -175,7 +195,13 @@ class Ledger(internals.CastAwareModule):
     def _add(self, tally: Tally) -> None:
         self._move(tally.slots.device)  # No hook shows load_state_dict(assign=True).
         self.counts.add_(tally.slots)
-        self.losses.add_(tally.losses)
+        own, *named = tally.losses.split([3, *[1] * len(names := tally.names.split())])
+        self.losses.add_(own)
+        for name, value in zip(names, named, strict=True):
+            entry = torch.cat([value, torch.ones_like(value)]).to(self.losses)
+            self.named_losses[name] = _sum(self.named_losses.get(name), entry)
+        if tally.histogram is not None:
+            self.histogram = _sum(self.histogram, tally.histogram)
 
     def _register(self) -> None:
         self.number = uuid.uuid4().int >> 65  # Also unlike any in a graph that was exported.
@@ -192,3 +218,8 @@ class Ledger(internals.CastAwareModule):
             self.counts = self.counts.to(device)
             self.losses = (self.losses.float() if device.type == "mps" else self.losses).to(device)
             self._step.move(device)
+
+
+def _sum(total: Tensor | None, addend: Tensor) -> Tensor:
+    """A new tensor, as a compiled graph may reuse the memory of its own."""
+    return addend.clone() if total is None else total.to(addend.device) + addend

@@ -51,8 +51,8 @@ def _profiled(name: str, function: Callable[..., Result], args: tuple[Any, ...])
 def _nodes(value: Any) -> Iterator[Node]:
     if isinstance(value, Tensor) and value.grad_fn is not None:
         yield value.grad_fn
-    elif isinstance(value, (tuple, list)):
-        for item in value:
+    elif isinstance(value, (tuple, list, dict)):
+        for item in value.values() if isinstance(value, dict) else value:
             yield from _nodes(item)
 
 

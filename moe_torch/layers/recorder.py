@@ -42,6 +42,11 @@ class Recording:
                 f"{tuple(rows)} to {tuple(indices.shape[:-2])}; "
                 "record each batch in a with block of its own"
             )
+        if self._pieces and (slots := self._pieces[0][0].shape[-1]) != indices.shape[-1]:
+            raise ValueError(
+                f"record_routing joins forwards along the sequence, but a token's slots changed "
+                f"from {slots} to {indices.shape[-1]}; record each in a with block of its own"
+            )
         for outermost in internals.running_calls(modules)[-1:]:
             if self in outermost.notes:
                 self.calls = self._lengths

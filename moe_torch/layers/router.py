@@ -1,18 +1,21 @@
 """``Router``: a linear projection to logits, and the policy that routes by them."""
 
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from moe_core import Routing, checks
 from moe_torch import internals
+from moe_torch.layers.choice import Call, Inputs, OwnChoice, RunningCall
 from moe_torch.layers.initialization import check_sizes, checked_factory, initialize, weight_std
-from moe_torch.layers.padding import finite_padding
 from moe_torch.layers.policy import BIAS_NAME, RoutingPolicy, keeping_fp32
-from moe_torch.layers.rules import Rules, loss_coefficients
-from moe_torch.ops.tensors import no_autocast
+from moe_torch.layers.rules import SETTINGS, Rules, loss_coefficients
+from moe_torch.layers.wide_linear import wide_linear
+
+# ``policy`` is the name of a child.
+_ATTRIBUTES = frozenset(SETTINGS) - {"policy"}
 
 
 class Router(internals.CastAwareModule):
@@ -20,7 +23,10 @@ class Router(internals.CastAwareModule):
 
     It computes in at least fp32, under autocast too. The logits that it returns and that enter its
     losses are those before noise; losses and counts are those before dropping. Train the losses
-    with ``with_aux_loss``.
+    with ``with_aux_loss``. For a rule of your own, subclass it and override ``choose``.
+
+    Each setting of the choice and the losses but ``policy`` is an attribute, which can be assigned
+    as in ``configure_routers``.
 
     Args:
         hidden_size: The last dimension of ``x``.
@@ -32,6 +38,7 @@ class Router(internals.CastAwareModule):
             ``group_score``.
         noise: ``"jitter"`` or ``"gaussian"``, in training only.
         noise_eps: The width of the jitter.
+        noise_std: Of the Gaussian noise. Default: ``1 / num_experts ** 2``.
         capacity_factor_train: Drop what exceeds this multiple of an even load of the real tokens.
             ``None`` is dropless, or 1 under expert choice.
         capacity_factor_eval: The same in evaluation.
@@ -39,19 +46,30 @@ class Router(internals.CastAwareModule):
         drop_priority: ``"position"``, ``"weight"``, or ``"random"`` (position in evaluation).
         bias: Give the projection a learnt bias.
         bias_rate: Keep a selection bias, which ``update_bias`` moves by this much a step.
-        balance_coef: The weight of the balance loss. Default: 0.01, or 0 with ``bias_rate``.
-        z_coef: The weight of the z loss. Default: 0.001, or 0 with ``bias_rate``.
+        bias_rule: ``"sign"``, or ``"quantile"``, which keeps a bias and solves for the one that
+            would have evened out the last step. ``bias_rate`` is then the share of the way that
+            it goes. Default: all of it.
+        balance_coef: The weight of the balance loss. Default: 0.01, or 0 with a selection bias.
+        sequence_balance_coef: The weight of a second balance loss, of each sequence.
+        z_coef: The weight of the z loss. Default: 0.001, or 0 with a selection bias.
         balance_scope: Balance each ``"microbatch"``, each ``"sequence"``, or the ``"global"``
             batch: all ranks' tokens since this router's weight changed or its gradient was cleared.
         keep_fp32: Keep the parameters in fp32 when the model is cast to half precision.
         init_std: Of the weight. Default: ``sqrt(0.1 / hidden_size)``.
         backend: ``"auto"``, ``"torch"`` or ``"triton"``.
 
+    Attributes:
+        renumbering: For ``LoadBalancer``, a subclass maps each tensor or child that it adds to
+            ``"indices"`` if it holds expert numbers, ``"rows"`` if its first dimension counts the
+            experts, or ``"unchanged"``.
+
     Example:
         >>> logits, routing = Router(16, 8, 2, score="sigmoid")(torch.randn(5, 16))
         >>> logits.shape, routing.indices.shape
         (torch.Size([5, 8]), torch.Size([5, 2]))
     """
+
+    renumbering: ClassVar[dict[str, str] | None] = None
 
     bias: nn.Parameter | None
     e_score_correction_bias: Tensor | None
@@ -70,13 +88,16 @@ class Router(internals.CastAwareModule):
         group_score: str = "top2_sum",
         noise: str | None = None,
         noise_eps: float = 0.01,
+        noise_std: float | None = None,
         capacity_factor_train: float | None = None,
         capacity_factor_eval: float | None = None,
         min_capacity: int = 4,
         drop_priority: str = "position",
         bias: bool = False,
         bias_rate: float | None = None,
+        bias_rule: str = "sign",
         balance_coef: float | None = None,
+        sequence_balance_coef: float = 0.0,
         z_coef: float | None = None,
         balance_scope: str = "microbatch",
         keep_fp32: bool = False,
@@ -99,16 +120,22 @@ class Router(internals.CastAwareModule):
             group_score=group_score,
             noise=noise,
             noise_eps=noise_eps,
+            noise_std=noise_std,
             capacity_factor_train=capacity_factor_train,
             capacity_factor_eval=capacity_factor_eval,
             min_capacity=min_capacity,
             drop_priority=drop_priority,
             bias_rate=bias_rate,
+            bias_rule=bias_rule,
+            sequence_balance_coef=sequence_balance_coef,
             balance_scope=balance_scope,
             backend=backend,
-            **loss_coefficients(balance_coef, z_coef, bias_rate),
+            **loss_coefficients(balance_coef, z_coef, bias_rate is not None or bias_rule != "sign"),
         )
-        self.hidden_size, self.num_experts, self.top_k = hidden_size, num_experts, top_k
+        self._has_own_choice = type(self).choose is not Router.choose
+        self._inputs = Inputs.of(type(self).__name__, self.choose)
+        self._running = RunningCall()
+        self.hidden_size, self.num_experts = hidden_size, num_experts
         self.keep_fp32, self.init_std = keep_fp32, init_std
         factory = checked_factory(device, dtype)
         if keep_fp32:
@@ -117,8 +144,9 @@ class Router(internals.CastAwareModule):
         offsets = nn.Parameter(torch.empty(num_experts, **factory))
         self.register_parameter("bias", offsets if bias else None)
         selection = torch.empty(num_experts, device=device, dtype=torch.float32)
-        self.register_buffer(BIAS_NAME, None if bias_rate is None else selection)
+        self.register_buffer(BIAS_NAME, selection if rules.has_bias else None)
         self.policy = RoutingPolicy(rules, self)
+        self._settings = _ATTRIBUTES
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -128,58 +156,131 @@ class Router(internals.CastAwareModule):
         initialize([(self.weight, std), *biases], stacked=False)
         self.policy.ledger.reset_parameters()
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Routing]:
-        """Route ``x[..., hidden]``; ``mask[...]`` is True for a real token."""
+    def forward(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        *,
+        sequence_ids: Tensor | None = None,
+        **inputs: Any,
+    ) -> tuple[Tensor, Routing]:
+        """Route ``x[..., hidden]``.
+
+        Args:
+            x: The tokens.
+            mask: ``[...]``, True for a real token.
+            sequence_ids: ``[...]``: in a loss of each sequence, tokens of a row with equal numbers
+                are one sequence.
+            **inputs: For ``choose``.
+        """
         checks.check_floating("x", x)
         checks.check_shape("x", x, (*x.shape[:-1], self.hidden_size), "with hidden_size last")
         checks.check_device("x", x, "the router", self.weight)
+        if sequence_ids is not None and "sequence_ids" in self._inputs.names:
+            inputs["sequence_ids"] = sequence_ids
+        self._inputs.check(type(self).__name__, inputs)
+        own = self._own_choice(inputs) if self._has_own_choice else None
         logits = wide_linear(x, self.weight, self.bias, mask)
-        return logits, self.policy(logits, self, mask)
+        return logits, self.policy(logits, self, mask, sequence_ids=sequence_ids, own=own)
+
+    def choose(self, logits: Tensor, mask: Tensor | None, indices: Tensor | None = None) -> Routing:
+        """Give each token its experts and their weights; here, as the settings say.
+
+        An override can take more inputs, as keywords that the layer is then called with. It can
+        return any number of slots, and leave some empty with the index -1. Padding's slots are
+        emptied afterwards, and then capacity, counts and losses apply. It runs again under
+        checkpointing, so it must change no state, and draw only from torch's own generator.
+
+        Args:
+            logits: ``[..., experts]``, in at least fp32, with any noise.
+            mask: ``[...]``, True for a real token. An override always gets one.
+            indices: Under replay, the recorded choice: weigh it, and return it as it is.
+
+        Example:
+            >>> class Linear(Router):
+            ...     def choose(self, logits, mask, indices=None):
+            ...         indices = logits.topk(self.top_k).indices if indices is None else indices
+            ...         return Routing(logits.gather(-1, indices.clamp(min=0)), indices)
+            >>> Linear(16, 8, 2)(torch.randn(5, 16))[1].weights.shape
+            torch.Size([5, 2])
+        """
+        rules = self._rules()
+        if indices is not None:
+            return rules.weigh(logits, mask, indices)
+        return rules.choose(logits, self.e_score_correction_bias, mask, self.training, None)
+
+    def add_loss(self, name: str, value: Tensor) -> None:
+        """From inside ``choose``, add a loss that ``with_aux_loss`` trains.
+
+        Args:
+            name: Its key in ``losses`` of ``routing_stats``.
+            value: One number, times its coefficient, and with padding left out.
+        """
+        if (call := self._running.get()) is None:
+            raise RuntimeError(
+                f"{type(self).__name__}.add_loss works only inside choose, during a forward"
+            )
+        call.add_loss(type(self).__name__, name, value)
 
     def extra_repr(self) -> str:
         return f"hidden_size={self.hidden_size}, bias={self.bias is not None}"
 
+    # Settings read and write the rules. Inside ``choose`` they and the selection bias are the
+    # forward's, also in a recomputation. A subclass may use such a name for a tensor or a child.
+
+    _settings: frozenset[str] = frozenset()
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self._settings:
+            return getattr(self._rules(), name)
+        if name == BIAS_NAME and self._has_own_choice and (call := self._running.get()) is not None:
+            return call.bias
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "choose":
+            raise TypeError(f"{type(self).__name__}.choose cannot be assigned; write a subclass")
+        if name in self._settings and not isinstance(value, (nn.Parameter, nn.Buffer, nn.Module)):
+            self._planned({name: value})()
+        else:
+            self._release(name)
+            super().__setattr__(name, value)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        self._release(name)
+        super().register_buffer(name, tensor, persistent)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        self._release(name)
+        super().register_parameter(name, param)
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        self._release(name)
+        super().add_module(name, module)
+
+    def _release(self, name: str) -> None:
+        if name in self._settings:
+            self._settings = self._settings - {name}
+
+    def _rules(self) -> Rules:
+        call: Call | None = self._running.get()
+        return self.policy.rules if call is None else call.rules
+
+    def _planned(self, settings: Mapping[str, Any]) -> Callable[[], None]:
+        """Check a change of settings, and return what carries it out."""
+        fixed = ("training", "hidden_size", "num_experts", "keep_fp32", "init_std")
+        own = {k: v for k, v in settings.items() if k in vars(self) and k not in fixed}
+        rest = {name: value for name, value in settings.items() if name not in own}
+        rules = self.policy.rules.changed(type(self).__name__, rest)
+
+        def carry_out() -> None:
+            self.policy.rules = rules
+            vars(self).update(own)
+
+        return carry_out
+
+    def _own_choice(self, inputs: Mapping[str, Any]) -> OwnChoice:
+        return OwnChoice(type(self).__name__, self.choose, inputs, self._running)
+
     def _intercept_cast(self, cast: internals.Cast) -> internals.Cast:
         return keeping_fp32(cast, self.e_score_correction_bias, self.keep_fp32)
-
-
-def wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None) -> Tensor:
-    """A linear map of ``finite_padding(x, mask)`` in at least fp32, which saves ``x`` as it is."""
-    dtype = checks.wide_dtype(torch.promote_types(x.dtype, weight.dtype))
-    # Under autocast even fp32 takes the long way: torch.compile would narrow a plain backward.
-    plain = x.dtype == weight.dtype == dtype and (mask is None or x.is_cpu)
-    plain &= not torch.is_autocast_enabled("cpu" if x.is_meta else x.device.type)
-    if plain:
-        logits = functional.linear(finite_padding(x, mask), weight)
-    elif not torch.is_grad_enabled() or internals.in_forward_mode():
-        logits = _wide_product(x, weight, mask, dtype)
-    else:
-        logits = _Widen.apply(x, weight, mask, dtype)  # type: ignore[no-untyped-call]
-    return logits if bias is None else logits + bias.to(dtype)
-
-
-def _wide_product(x: Tensor, weight: Tensor, mask: Tensor | None, dtype: torch.dtype) -> Tensor:
-    with no_autocast(x):
-        return functional.linear(finite_padding(x, mask).to(dtype), weight.to(dtype))
-
-
-class _Widen(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, mask: Any, dtype: torch.dtype) -> Tensor:
-        ctx.dtype = x.dtype
-        ctx.save_for_backward(x if weight.requires_grad else None, weight, mask)
-        return _wide_product(x, weight, mask, dtype)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, mask = ctx.saved_tensors
-        compiling = torch.compiler.is_compiling()
-        wanted = ctx.needs_input_grad if compiling else internals.wanted_gradients(ctx)
-        dx = d_weight = None
-        with no_autocast(grad):
-            if wanted[0]:
-                dx = (grad @ weight.to(grad.dtype)).to(ctx.dtype)
-            if wanted[1]:
-                rows = finite_padding(x, mask).reshape(-1, x.shape[-1]).to(grad.dtype)
-                d_weight = (grad.reshape(-1, grad.shape[-1]).T @ rows).to(weight.dtype)
-        return dx, d_weight, None, None

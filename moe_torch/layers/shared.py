@@ -1,11 +1,19 @@
 """``SharedExpert``: a dense MLP that every token passes through."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from moe_core import checks
-from moe_torch.layers.initialization import check_sizes, checked_factory, initialize, weight_std
+from moe_torch.layers.initialization import (
+    blank_linear,
+    check_sizes,
+    checked_factory,
+    initialize,
+    weight_std,
+)
 from moe_torch.ops.activations import Activation, activate_parts, check_activation
 from moe_torch.ops.tensors import checkpointed
 
@@ -47,12 +55,7 @@ class SharedExpert(nn.Module):
         factory = checked_factory(device, dtype)
         self.hidden_size, self.intermediate_size = hidden_size, intermediate_size
         self.activation, self.dropout, self.init_std = activation, dropout, init_std
-
-        def linear(inputs: int, outputs: int, bias: bool) -> nn.Linear:
-            # Built empty, so that only reset_parameters draws from torch's generator.
-            layer = nn.Linear(inputs, outputs, bias, "meta", dtype)
-            return layer.to_empty(device=torch.empty(0, **factory).device)
-
+        linear = partial(blank_linear, factory=factory)
         self.gate_proj = linear(hidden_size, intermediate_size, bias) if gated else None
         self.up_proj = linear(hidden_size, intermediate_size, bias)
         self.down_proj = linear(intermediate_size, hidden_size, bias)

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from moe_core import Routing, checks
 from moe_torch import internals
 from moe_torch.layers.accounting import count_with
-from moe_torch.layers.dispatch import Dispatcher, LocalDispatcher
+from moe_torch.layers.dispatch import Dispatcher, LocalDispatcher, Shared
 from moe_torch.layers.experts import MLPExperts
-from moe_torch.layers.initialization import checked_factory
+from moe_torch.layers.initialization import blank_linear, checked_factory, initialize
 from moe_torch.layers.padding import finite_padding
 from moe_torch.layers.policy import RoutingPolicy, policy_of
 from moe_torch.layers.profiling import stage
@@ -52,6 +52,10 @@ class SparseMLP(nn.Module):
         mlp_dropout: After the activation, in training only.
         shared_intermediate_size: Add a ``SharedExpert`` of this width.
         shared_sigmoid_gate: Give it a sigmoid gate.
+        latent_size: Run the experts at this size, between two projections that all share, as
+            Nemotron does. Tokens travel at it too. The router and the shared expert keep H.
+        zero_experts: Let the router also choose among this many experts that return their input,
+            as LongCat does. They have the last numbers, and cost no product and no traffic.
         recompute: ``"full"`` saves only the input and the routing for backward. ``"adaptive"``
             does so while the busiest expert exceeds ``recompute_threshold`` times the mean load.
         return_gate_logits: Return ``(y, logits[T, E])``.
@@ -66,6 +70,7 @@ class SparseMLP(nn.Module):
     gate: nn.Module
     experts: nn.Module
     shared_experts: nn.Module | None
+    _zero_experts, _is_latent = 0, False
 
     def __init__(
         self,
@@ -86,6 +91,8 @@ class SparseMLP(nn.Module):
         mlp_dropout: float = 0.0,
         shared_intermediate_size: int | None = None,
         shared_sigmoid_gate: bool = False,
+        latent_size: int | None = None,
+        zero_experts: int = 0,
         recompute: str | None = None,
         recompute_threshold: float = 2.0,
         return_gate_logits: bool = False,
@@ -99,11 +106,15 @@ class SparseMLP(nn.Module):
             checks.check_int("shared_intermediate_size", shared_intermediate_size)
         elif shared_sigmoid_gate:
             raise ValueError("shared_sigmoid_gate=True needs a shared_intermediate_size")
+        checks.check_int("num_experts", num_experts)
+        checks.check_int("zero_experts", zero_experts, 0)
+        if latent_size is not None:
+            checks.check_int("latent_size", latent_size)
         factory = checked_factory(device, dtype)
         with checks.named_as(**_ROUTER_NAMES):
             gate = Router(
                 hidden_size,
-                num_experts,
+                num_experts + zero_experts,
                 router_top_k,
                 normalize=router_norm,
                 noise=router_noisy_policy,
@@ -120,7 +131,7 @@ class SparseMLP(nn.Module):
         with checks.named_as(**{name: f"mlp_{name}" for name in mlp}):
             experts = MLPExperts(
                 num_experts,
-                hidden_size,
+                latent_size or hidden_size,
                 intermediate_size,
                 recompute=recompute,
                 recompute_threshold=recompute_threshold,
@@ -132,7 +143,15 @@ class SparseMLP(nn.Module):
         if (width := shared_intermediate_size) is not None:
             mlp.update(factory, sigmoid_gate=shared_sigmoid_gate)
             shared = SharedExpert(hidden_size, width, **mlp)
-        self._assemble(gate, experts, shared, return_gate_logits)
+        latent = None
+        if latent_size is not None:
+            sizes = (hidden_size, latent_size)
+            latent = (
+                blank_linear(*sizes, False, factory),
+                blank_linear(*sizes[::-1], False, factory),
+            )
+        self._assemble(gate, experts, shared, latent, zero_experts, return_gate_logits)
+        self._reset_latent()
 
     @classmethod
     def from_parts(
@@ -141,14 +160,18 @@ class SparseMLP(nn.Module):
         experts: nn.Module,
         shared: nn.Module | None = None,
         *,
+        latent: tuple[nn.Module, nn.Module] | None = None,
+        zero_experts: int = 0,
         return_gate_logits: bool = False,
     ) -> Self:
         """Build a layer around existing modules, which it uses as they are.
 
         Args:
-            gate: ``(x[..., H], mask) -> (logits, Routing)``, like ``Router``.
+            gate: ``(x[..., H], mask, **inputs) -> (logits, Routing)``, like ``Router``.
             experts: ``(x[T, H], routing) -> y``, like ``MLPExperts``.
             shared: ``x[T, H] -> y``, like ``SharedExpert``. Recomputed when the experts are.
+            latent: The projections into and out of the experts' ``hidden_size``.
+            zero_experts: How many more experts the gate has, which return their input.
             return_gate_logits: Return ``(y, logits[T, E])``.
 
         Example:
@@ -157,47 +180,87 @@ class SparseMLP(nn.Module):
             >>> layer(torch.randn(5, 16)).shape
             torch.Size([5, 16])
         """
-        parts = {"gate": gate, "experts": experts} | ({} if shared is None else {"shared": shared})
-        for name, part in parts.items():
-            if not isinstance(part, nn.Module):
-                raise TypeError(f"{name} must be a torch.nn.Module, got {type(part).__name__}")
-        for size in ("num_experts", "hidden_size"):
-            found = {name: getattr(p, size) for name, p in parts.items() if hasattr(p, size)}
-            if len(set(found.values())) > 1:
-                raise ValueError(f"the parts must agree on {size}, got {found}")
+        checks.check_int("zero_experts", zero_experts, 0)
+        _check_parts(gate, experts, shared, latent, zero_experts)
         layer = cls.__new__(cls)
         nn.Module.__init__(layer)
-        layer._assemble(gate, experts, shared, return_gate_logits)
+        layer._assemble(gate, experts, shared, latent, zero_experts, return_gate_logits)
         return layer
 
     def reset_parameters(self) -> None:
         """Reset every part that can be reset."""
+        linears = self._latent_linears()
         for part in self.children():
-            if callable(reset := getattr(part, "reset_parameters", None)):
+            if part not in linears and callable(reset := getattr(part, "reset_parameters", None)):
                 reset()
+        self._reset_latent()
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Any:
-        """Return ``y`` in the shape of ``x[..., H]``; ``mask[...]`` is True for a real token.
+    def forward(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        *,
+        router_input: Tensor | None = None,
+        **inputs: Any,
+    ) -> Any:
+        """Return ``y`` in the shape of ``x[..., H]``.
 
-        Padding, and a token whose slots were all dropped, gets only the shared expert's output.
+        Args:
+            x: The tokens. One whose slots are all empty gets only the shared expert's output.
+            mask: ``[...]``, True for a real token. Padding has empty slots.
+            router_input: In the shape of ``x``, what the router reads in its place.
+            **inputs: For the router: ``sequence_ids``, and any that its ``choose`` takes.
         """
-        shared = self._run_shared if self._has_shared else None
         x = self._checked_input(x, mask)
-        logits, routing = self._route(x, mask)
+        if router_input is not None:
+            checks.check_shape("router_input", router_input, x.shape, "the shape of x")
+            router_input = self._checked_input(router_input, mask)
+        logits, routing = self._route(x if router_input is None else router_input, mask, inputs)
         tokens, flat = _flatten(x, routing)
-        outputs = self._dispatcher(tokens, flat, self._run_experts, self._max_rows(tokens), shared)
-        y = self._combine(*outputs, x.shape)
+        y = self._combine(*self._dispatch(tokens, flat), x.shape)
         count_with(y, routing[0])
         if self.return_gate_logits:
             return y, logits.reshape(tokens.shape[0], logits.shape[-1])
         return y
 
     def _assemble(
-        self, gate: nn.Module, experts: nn.Module, shared: nn.Module | None, with_logits: bool
+        self,
+        gate: nn.Module,
+        experts: nn.Module,
+        shared: nn.Module | None,
+        latent: tuple[nn.Module, nn.Module] | None,
+        zero_experts: int,
+        with_logits: bool,
     ) -> None:
         self.gate, self.experts, self.shared_experts = gate, experts, shared
+        if latent is not None:
+            self.fc1_latent_proj, self.fc2_latent_proj = latent
+        self._is_latent, self._zero_experts = latent is not None, zero_experts
         self.return_gate_logits = with_logits
         self._dispatcher: Dispatcher = LocalDispatcher()
+
+    def _latent_linears(self) -> list[nn.Linear]:
+        parts = (self.fc1_latent_proj, self.fc2_latent_proj) if self._is_latent else ()
+        return [part for part in parts if isinstance(part, nn.Linear)]
+
+    def _reset_latent(self) -> None:
+        # Of gain 1, or the experts' input and output would start far smaller than a plain layer's.
+        linears = self._latent_linears()
+        weights = [(linear.weight, linear.in_features**-0.5) for linear in linears]
+        initialize(weights + [(linear.bias, 0.0) for linear in linears], stacked=False)
+
+    def _dispatch(self, x: Tensor, routing: Routing) -> tuple[Tensor, Tensor | None]:
+        """The routed and the shared output of ``x[T, H]``."""
+        shared = Shared(self._run_shared, x) if self._has_shared else None
+        rows, identity = self.fc1_latent_proj(x) if self._is_latent else x, None
+        if self._zero_experts:
+            routing, identity = _split_identity(routing, unwrapped(self.experts).num_experts)
+        y, y_shared = self._dispatcher(rows, routing, self._run_experts, self._max_rows(x), shared)
+        if self._is_latent:
+            y = self.fc2_latent_proj(y)
+        if identity is not None:
+            y = torch.addcmul(y, x.to(y.dtype), identity.to(y.dtype))
+        return y, y_shared
 
     # A converted block, whose children keep their native names, overrides these five.
 
@@ -212,13 +275,16 @@ class SparseMLP(nn.Module):
     def _checked_input(self, x: Tensor, mask: Tensor | None) -> Tensor:
         checks.check_tensor("x", x)
         # A Router sees to its own padding, without the copy that this would make it save.
+        others_read_it = self._has_shared or self._is_latent or self._zero_experts
         return (
-            x if isinstance(self.gate, Router) and not self._has_shared else finite_padding(x, mask)
+            x if isinstance(self.gate, Router) and not others_read_it else finite_padding(x, mask)
         )
 
     @stage("route")
-    def _route(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Routing]:
-        logits, routing = self.gate(x, mask)
+    def _route(
+        self, x: Tensor, mask: Tensor | None, inputs: dict[str, Any]
+    ) -> tuple[Tensor, Routing]:
+        logits, routing = self.gate(x, mask, **inputs)
         return logits, routing
 
     def _shared(self, x: Tensor) -> Tensor:
@@ -262,3 +328,44 @@ def _flatten(x: Tensor, routing: Routing) -> tuple[Tensor, Routing]:
     tokens = math.prod(x.shape[:-1])
     weights, indices = (part.reshape(tokens, part.shape[-1]) for part in routing)
     return x.reshape(tokens, x.shape[-1]), Routing(weights, indices)
+
+
+@stage("dispatch")
+def _split_identity(routing: Routing, num_experts: Any) -> tuple[Routing, Tensor]:
+    """The routing without the zero-computation experts, and each token's weight on those."""
+    weights, indices = routing
+    is_zero = indices >= num_experts
+    real = Routing(weights.masked_fill(is_zero, 0), indices.masked_fill(is_zero, -1))
+    return real, weights.masked_fill(~is_zero, 0).sum(-1, keepdim=True)
+
+
+def _check_parts(gate: Any, experts: Any, shared: Any, latent: Any, zero_experts: int) -> None:
+    parts = {"gate": gate, "experts": experts} | ({} if shared is None else {"shared": shared})
+    if latent is not None:
+        if not isinstance(latent, (tuple, list)) or len(latent) != 2:
+            raise TypeError(f"latent must be a pair of modules (down, up), got {latent!r}")
+        parts |= {"latent[0]": latent[0], "latent[1]": latent[1]}
+    for name, part in parts.items():
+        if not isinstance(part, nn.Module):
+            raise TypeError(f"{name} must be a torch.nn.Module, got {type(part).__name__}")
+    if zero_experts and not hasattr(experts, "num_experts"):
+        raise ValueError("zero_experts needs experts with a num_experts attribute")
+
+    def sizes(size: str, *names: str) -> dict[str, int]:
+        return {n: getattr(parts[n], size) for n in names if hasattr(parts.get(n), size)}
+
+    counts = sizes("num_experts", "gate", "experts", "shared")
+    if zero_experts:
+        counts["experts and zero_experts"] = counts.pop("experts") + zero_experts
+    outer, inner = sizes("hidden_size", "gate", "shared"), sizes("hidden_size", "experts")
+    outer |= sizes("in_features", "latent[0]") | sizes("out_features", "latent[1]")
+    inner |= sizes("out_features", "latent[0]") | sizes("in_features", "latent[1]")
+    if latent is None:
+        outer, inner = sizes("hidden_size", *parts), {}
+    for size, found in (
+        ("num_experts", counts),
+        ("hidden_size", outer),
+        ("the latent size", inner),
+    ):
+        if len(set(found.values())) > 1:
+            raise ValueError(f"the parts must agree on {size}, got {found}")

@@ -1,6 +1,6 @@
 """Seeing through the modules that PEFT puts around a router or experts, without importing it."""
 
-from torch import nn
+from torch import Tensor, nn
 
 from moe_torch import internals
 
@@ -23,6 +23,16 @@ def variants(module: nn.Module) -> list[nn.Module]:
     if (original := internals.child(module, "original_module")) is None:
         return [module]
     return [inner for each in (original, *_copies(module).values()) for inner in variants(each)]
+
+
+def router_weight(gate: nn.Module) -> Tensor:
+    """``weight[E, H]``, or else the gate's first matrix."""
+    gate = unwrapped(gate)
+    weight = getattr(gate, "weight", None)
+    if isinstance(weight, Tensor):
+        return weight
+    linears = (module for module in gate.modules() if hasattr(module, "in_features"))
+    return router_weight(next(linears))
 
 
 def forms_dense_update(module: nn.Module) -> bool:

@@ -4,8 +4,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from moe_core import bias_update
-from moe_torch.layers.policy import find_biases, find_gates
+from moe_core import bias_update, quantile_update
+from moe_torch.layers.gates import find_biases, find_gates
 
 
 @torch.no_grad()
@@ -29,22 +29,22 @@ def update_bias(model: nn.Module, *, group: "dist.ProcessGroup | None" = None) -
         tensor([-0.5000,  0.5000,  0.5000,  0.5000])
     """
     biases = find_biases(model)
-    biased = [
-        (biases[name], policy.ledger, rate)
-        for name, (_, policy) in find_gates(model).items()
-        if (rate := policy.rules.bias_rate) is not None
-    ]
+    biased = [(biases[n], policy) for n, (_, policy) in find_gates(model).items() if n in biases]
     if not biased:
         raise ValueError(
             "model has no balancing bias; pass bias_rate to Router or to replace_moe_layer"
         )
-    for bias, ledger, rate in biased:
-        counts = ledger.take_bias_counts().to(bias.device)
+    for bias, policy in biased:
+        rules, rate = policy.rules, policy.rules.bias_rate or 0.0
+        load = policy.ledger.take_bias_window(rules.bias_rule).to(bias.device)
         if group is None:
-            counts = ledger.dispatcher.sum_counts(counts)
+            load = policy.ledger.dispatcher.sum_counts(load)
         else:
-            dist.all_reduce(counts, group=group)
-        updated = bias_update(bias.view(-1), counts, rate).view_as(bias)
+            dist.all_reduce(load, group=group)
+        if rules.bias_rule == "quantile":
+            updated = quantile_update(bias.view(-1), load, rules.top_k, rate).view_as(bias)
+        else:
+            updated = bias_update(bias.view(-1), load, rate).view_as(bias)
         if updated.dtype == bias.dtype:
             bias.copy_(updated)
         else:  # A converted model's own router lets the buffer be cast to half precision.

@@ -7,7 +7,8 @@ from torch import nn
 
 from moe_core import checks
 from moe_torch import internals
-from moe_torch.layers.policy import RoutingPolicy, find_gates
+from moe_torch.layers.gates import find_gates
+from moe_torch.layers.policy import RoutingPolicy
 from moe_torch.layers.recorder import Recording, Replay
 from moe_torch.training.record import Origin, RoutingRecord
 
@@ -64,13 +65,13 @@ def replay_routing(model: nn.Module, record: RoutingRecord) -> Iterator[None]:
         >>> with replay_routing(layer, record[:2]):
         ...     layer(x[:2]).sum().backward()
     """
-    policies = {name: policy for name, (_, policy) in find_gates(model).items()}
-    recorders = [policy.recorder for policy in policies.values()]
+    gates = find_gates(model)
+    recorders = [policy.recorder for _, policy in gates.values()]
     before = [recorder.replaying for recorder in recorders]
     # A checkpoint may enter this block again while its backward runs inside another.
     if any(before) and not internals.in_backward():
         raise ValueError("model is already replaying a record; leave that with block first")
-    for recorder, replay in zip(recorders, _fit(record, policies, model), strict=True):
+    for recorder, replay in zip(recorders, _fit(record, gates, model), strict=True):
         recorder.replaying, recorder.has_replayed = replay, True
     try:
         yield
@@ -80,25 +81,29 @@ def replay_routing(model: nn.Module, record: RoutingRecord) -> Iterator[None]:
 
 
 def _fit(
-    record: RoutingRecord, policies: dict[str, RoutingPolicy], model: nn.Module
+    record: RoutingRecord, gates: dict[str, tuple[nn.Module, RoutingPolicy]], model: nn.Module
 ) -> list[Replay]:
     """Each layer's replay, once the record is known to suit all."""
     if not isinstance(record, RoutingRecord):
         raise TypeError(f"record must be a RoutingRecord, got {type(record).__name__}")
     recorded = record.indices
-    if len(recorded) != len(policies) or not all(map(_same_layer, recorded, policies)):
+    if len(recorded) != len(gates) or not all(map(_same_layer, recorded, gates)):
         raise ValueError(
-            f"record holds the layers {list(recorded)}, but model has {list(policies)}; "
+            f"record holds the layers {list(recorded)}, but model has {list(gates)}; "
             "record a forward of this model"
         )
     replays, modules, tokens = [], set(model.modules()), record._tokens()
-    for (name, indices), (layer, policy) in zip(recorded.items(), policies.items(), strict=True):
+    for (name, indices), (layer, (gate, policy)) in zip(
+        recorded.items(), gates.items(), strict=True
+    ):
         rules = policy.rules
         if policy.cannot_replay is not None:
             raise ValueError(f"replay_routing cannot work on {layer!r}: {policy.cannot_replay}")
         here = Origin(rules.num_experts, policy.ledger.numbering)
         origin = record._origins.get(name, here)
         k = rules.num_experts if rules.policy == "expert_choice" else rules.top_k
+        if getattr(gate, "_has_own_choice", False):
+            k = indices.shape[-1]  # Its choose is checked against the record.
         if (origin.num_experts, indices.shape[-1]) != (rules.num_experts, k):
             raise ValueError(
                 f"record chose {indices.shape[-1]} of {origin.num_experts} experts in layer "

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from moe_core import load_stats
+from moe_torch.layers.gates import find_gates
 from moe_torch.layers.ledger import Window
-from moe_torch.layers.policy import RoutingPolicy, find_gates
+from moe_torch.layers.policy import RoutingPolicy
 from moe_torch.training.heat_map import print_heat_map, save_heat_map
 
 
@@ -22,6 +23,7 @@ class LayerStats:
             ``dropped_share``.
         balance_loss: The mean over forwards, without its coefficient; 0 if that is 0.
         z_loss: The same for the z loss.
+        losses: The means of those given to ``add_loss``, by name, and of ``"sequence_balance"``.
     """
 
     counts: Tensor
@@ -31,6 +33,7 @@ class LayerStats:
     dropped_share: Tensor
     balance_loss: Tensor
     z_loss: Tensor
+    losses: dict[str, Tensor]
 
 
 class RoutingStats(dict[str, LayerStats]):
@@ -41,8 +44,10 @@ class RoutingStats(dict[str, LayerStats]):
         return {
             "/".join(part for part in (prefix, layer, name) if part): float(value)
             for layer, stats in self.items()
-            for name, value in vars(stats).items()
-            if name != "counts"
+            for name, value in (
+                vars(stats) | {f"{k}_loss": v for k, v in stats.losses.items()}
+            ).items()
+            if name not in ("counts", "losses")
         }
 
     def heat_map(self, path: str | os.PathLike[str] | None = None) -> None:
@@ -86,7 +91,9 @@ def _read(policy: RoutingPolicy, reset: bool, all_ranks: bool) -> LayerStats:
     both = torch.stack(windows)
     counts, kept = ledger.dispatcher.sum_counts(both) if all_ranks else both
     balance, z = (ledger.losses[:2] / ledger.losses[2].clamp(min=1)).float()
+    named = {name: (sums[0] / sums[1]).float() for name, sums in ledger.named_losses.items()}
     if reset:
+        ledger.named_losses = {}
         for tensor in (*windows, ledger.losses):
             tensor.zero_()
-    return LayerStats(counts, *load_stats(counts, kept=kept), balance, z)
+    return LayerStats(counts, *load_stats(counts, kept=kept), balance, z, named)

@@ -31,6 +31,22 @@ def test_learns_more_than_bigrams_from_the_default_text(capsys):
         assert part in output
 
 
+def test_muon_and_the_quantile_rule_learn_balance_and_resume(capsys, tmp_path):
+    flags = ("--optimizer=muon", "--balance=bias", "--bias-rule=quantile", "--skew=3", "--lr=0.02")
+    log, saved = tmp_path / "log", tmp_path / "run"
+    output = train(capsys, *flags, "--steps=40", "--log-every=20", "--log", log, "--save", saved)
+    assert losses(output)[1] < 0.7 * losses(output)[0]
+    assert json.loads(log.read_text().splitlines()[1])["moe/blocks.0.moe.layer/max_over_mean"] < 1.1
+    assert losses(train(capsys, *flags, "--steps=41", "--resume", saved))[0] == losses(output)[1]
+    for wrong, message in [
+        ([*flags[1:], "--steps=41", f"--resume={saved}"], "another --optimizer"),
+        (["--bias-rule=quantile"], "needs --balance bias"),
+        ([*flags, "--bias-rate=2"], "--bias-rate=2.0 is a share"),
+    ]:
+        assert main(["train", "--device=cpu", *TINY, *wrong]) == 2
+        assert message in capsys.readouterr().err
+
+
 def test_bigram_entropy_of_a_known_text(tmp_path):
     (tmp_path / "text").write_text("abac" * 50 + "a")  # After a, a coin; after b or c, always a.
     assert Corpus(tmp_path / "text", 4).bigram_entropy() == pytest.approx(0.6931 / 2, abs=1e-4)

@@ -7,8 +7,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from moe_torch import distributed as md
 from moe_torch import hf, with_aux_loss
+from moe_torch.layers.gates import find_gates
 from moe_torch.layers.ledger import Window
-from moe_torch.layers.policy import find_gates
 from tests.distributed.models import Setup, assert_same, gradients
 from tests.distributed.ranks import on_ranks
 from tests.hf.discovery import FOUND, build, uses_experts_interface
@@ -80,11 +80,11 @@ KINDS = {
     "llama4_text": None,
     "minimax_m2": None,
     "nemotron_h": None,
-    "deepseek_v4": "has tid2eid, which cannot be renumbered",
+    "deepseek_v4": None,
     "zaya": "outputs that are not experts",
 }
 if uses_experts_interface("longcat_flash"):
-    KINDS["longcat_flash"] = KINDS["zaya"]
+    KINDS["longcat_flash"] = None
 
 
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])

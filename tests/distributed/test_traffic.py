@@ -20,10 +20,10 @@ TWO = {"expert_dims": ("node", "local"), "dispatcher": "hierarchical"}
 T, H, E, K = 256, 1024, 64, 8
 
 
-def measure(setup):
+def measure(setup, **options):
     """The bytes sent to each rank in forward and backward, and this rank's choices."""
     torch.manual_seed(dist.get_rank())
-    layer = setup.parallelize(SparseMLP(E, H, 2, K, router_loss=False))
+    layer = setup.parallelize(SparseMLP(E, H, 2, K, router_loss=False, **options))
     x = torch.randn(T, H, requires_grad=True)
     with Traffic() as traffic:
         layer(x).sum().backward()
@@ -49,6 +49,18 @@ def test_all_to_all_sends_at_most_half_the_bytes_of_one_row_per_slot():
     total = sum(everyones(sent.total()))
     assert total <= 0.5 * sum(everyones(int((homes != rank).sum()))) * 4 * H * 4
     assert total / 4 == pytest.approx(documented(T, H, 4, E, K, 4), rel=0.02)
+
+
+@pytest.mark.parametrize("options", [{"latent_size": H // 4}, {"zero_experts": 3 * E}], ids=str)
+@on_ranks(4)
+def test_latent_rows_are_narrower_and_zero_experts_send_nothing(options):
+    sent, indices = measure(Setup("ep4"), shared_intermediate_size=2, **options)
+    rows = everyones([int((indices // (E // 4) == other).any(1).sum()) for other in range(4)])
+    rank, row = dist.get_rank(), 8 * options.get("latent_size", H)
+    for other in set(range(4)) - {rank}:
+        ours, theirs = rows[rank][other] * (row + 8 * K), rows[other][rank] * (row + 4 * K)
+        assert sent[other] == 8 * 8 + ours + theirs
+    assert sent.total() < 0.5 * measure(Setup("ep4"))[0].total()
 
 
 @on_ranks(4)

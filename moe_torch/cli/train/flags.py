@@ -19,6 +19,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch", 16, "sequences a step on each rank", positive)
     add("--context", 64, "bytes in a sequence", positive)
     add("--lr", 0.004, "peak learning rate", float)
+    add(
+        "--optimizer",
+        "adamw",
+        "muon trains the blocks' matrices, and AdamW the rest",
+        ("adamw", "muon"),
+    )
     add("--device", None, "default: a GPU if there is one", ("cpu", "cuda"))
     add("--autocast", False, "compute in bfloat16")
     add("--save", None, "write a checkpoint here at the end, in place of an older one", Path, "DIR")
@@ -45,7 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--capacity-factor", None, "in training; default: dropless", float)
     add("--balance", "loss", "what keeps the load even", ("loss", "bias", "none"))
     add("--balance-scope", "microbatch", "of the loss", ("microbatch", "sequence", "global"))
-    add("--bias-rate", 0.002, "the step of --balance bias", float)
+    add("--bias-rule", "sign", "of --balance bias", ("sign", "quantile"))
+    add("--bias-rate", None, "its step; default: 0.002 for sign, and 1 for quantile", float)
     add("--skew", 0.0, "start the first expert's logit this far above the last one's", float)
     add("--replay", False, "route each batch without gradients first, and train on that routing")
 

@@ -6,12 +6,13 @@ import re
 import warnings
 from collections.abc import Iterable
 from contextlib import ExitStack
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from moe_torch import distributed, record_routing, replay_routing, update_bias, with_aux_loss
+from moe_torch import Muon, distributed, record_routing, replay_routing, update_bias, with_aux_loss
 from moe_torch.cli.options import naming
 from moe_torch.cli.train.corpus import Corpus
 from moe_torch.cli.train.model import LanguageModel
@@ -32,8 +33,7 @@ class Trainer:
         torch.manual_seed(args.seed)
         self.model = LanguageModel(args).to(device)
         self._wrapped = ranks.spread(self.model)
-        groups = distributed.parameter_groups(self.model)
-        self._optimizer = torch.optim.AdamW(groups, args.lr, (0.9, 0.98), fused=True)
+        self._optimizers = _optimizers(self.model, args)
         self.steps_done = self._resume() if args.resume else 0
         self._last_saved: int | None = None
         if self.steps_done >= args.steps:
@@ -42,7 +42,7 @@ class Trainer:
             )
         self._balancer = None
         if args.rebalance_every:
-            self._balancer = distributed.LoadBalancer(self.model, self._optimizer)
+            self._balancer = distributed.LoadBalancer(self.model, self._optimizers)
         self.experts_moved = 0
 
     def step(self) -> Tensor:
@@ -60,10 +60,11 @@ class Trainer:
         norm = distributed.clip_grad_norm_(self.model.parameters(), 1.0)
         self._require_finite(f"the loss or its gradient at step {number + 1}", [loss, norm])
         rate = min((number + 1) / _WARM_UP_STEPS, 1 - 0.95 * number / args.steps)
-        for group in self._optimizer.param_groups:
-            group["lr"] = args.lr * rate
-        self._optimizer.step()
-        self._optimizer.zero_grad()
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = args.lr * rate
+            optimizer.step()
+            optimizer.zero_grad()
         if args.balance == "bias":
             update_bias(self.model)
         self.steps_done += 1
@@ -74,7 +75,9 @@ class Trainer:
     def save(self) -> None:
         """Save, unless the last step has ruined the model, which its own loss cannot show."""
         args, step = self.args, self.steps_done
-        moments = (t for state in self._optimizer.state.values() for t in state.values())
+        moments = (
+            t for each in self._optimizers for state in each.state.values() for t in state.values()
+        )
         tensors = [*self.model.state_dict().values(), *moments]
         self._require_finite(f"a weight or its optimizer state after step {step}", tensors)
         with torch.no_grad():
@@ -84,7 +87,7 @@ class Trainer:
         self._require_finite(f"the held-out loss after step {step}", [losses.sum()])
         with naming("--save", args.save):
             distributed.save_checkpoint(
-                args.save, self.model, self._optimizer, extra={"step": step}
+                args.save, self.model, self._optimizers, extra={"step": step}
             )
         self._last_saved = step
 
@@ -127,8 +130,12 @@ class Trainer:
         path = self.args.resume
         with naming("--resume", path), warnings.catch_warnings(record=True) as caught:
             try:
-                extra = distributed.load_checkpoint(path, self.model, self._optimizer)
+                extra = distributed.load_checkpoint(path, self.model, self._optimizers)
             except ValueError as error:
+                if "but the checkpoint's is" in str(error):
+                    raise ValueError(
+                        "it was trained with another --optimizer; repeat that"
+                    ) from error
                 if "another model" not in str(error):
                     raise
                 raise ValueError(f"{error}; repeat the saved run's {_SHAPING_FLAGS}") from error
@@ -147,3 +154,15 @@ class Trainer:
             elif self.args.save:
                 message += f". --save {self.args.save} is unchanged"
             raise FloatingPointError(message)
+
+
+def _optimizers(model: LanguageModel, args: argparse.Namespace) -> list[torch.optim.Optimizer]:
+    groups = distributed.parameter_groups(model)
+    adamw = partial(torch.optim.AdamW, lr=args.lr, betas=(0.9, 0.98), fused=True)
+    if args.optimizer == "adamw":
+        return [adamw(groups)]
+    matrices = [p for n, p in model.blocks.named_parameters() if p.dim() > 1 and ".gate." not in n]
+    rest = [p for p in model.parameters() if all(p is not matrix for matrix in matrices)]
+    # This adjustment lets both share a learning rate.
+    muon = Muon(matrices, args.lr, 0.01, adjust_lr_fn="match_rms_adamw", model=model)
+    return [adamw(rest), muon]

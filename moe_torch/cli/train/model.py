@@ -50,6 +50,11 @@ class LanguageModel(nn.Module):
         return self.head(self.norm(x))
 
 
+def bias_rate(args: argparse.Namespace) -> float:
+    default = 1.0 if args.bias_rule == "quantile" else 0.002
+    return default if args.bias_rate is None else float(args.bias_rate)
+
+
 def _sparse_layer(args: argparse.Namespace) -> SparseMLP:
     coefficient = None if args.balance == "loss" else 0.0
     gate = Router(
@@ -61,7 +66,8 @@ def _sparse_layer(args: argparse.Namespace) -> SparseMLP:
         noise=args.noise,
         capacity_factor_train=args.capacity_factor,
         bias=args.skew != 0,
-        bias_rate=args.bias_rate if args.balance == "bias" else None,
+        bias_rate=bias_rate(args) if args.balance == "bias" else None,
+        bias_rule=args.bias_rule,
         balance_coef=coefficient,
         z_coef=coefficient,
         balance_scope=args.balance_scope,

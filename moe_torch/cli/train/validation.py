@@ -6,11 +6,12 @@ import os
 import torch
 
 from moe_core import checks
+from moe_core.quantiles import check_share
 from moe_torch.cli.files import check_distinct, check_image, check_writable
 from moe_torch.cli.limits import check_memory
 from moe_torch.cli.options import check_backend, naming
 from moe_torch.cli.train.corpus import VOCABULARY
-from moe_torch.cli.train.model import HEAD_SIZE
+from moe_torch.cli.train.model import HEAD_SIZE, bias_rate
 from moe_torch.distributed import directory
 
 _LARGEST_FLOAT = 1e38  # About fp32's.
@@ -24,8 +25,12 @@ def check_values(args: argparse.Namespace, device: torch.device) -> None:
     checks.check_number("--recompute-threshold", args.recompute_threshold, 1)
     if args.capacity_factor is not None:
         checks.check_number("--capacity-factor", args.capacity_factor, 0, above=True)
+    if args.bias_rule == "quantile":
+        if args.balance != "bias":
+            raise ValueError(f"--bias-rule quantile needs --balance bias, not {args.balance}")
+        check_share("--bias-rate", bias_rate(args))
     if args.balance == "bias":
-        checks.check_number("--bias-rate", args.bias_rate, 0, _LARGEST_FLOAT)
+        checks.check_number("--bias-rate", bias_rate(args), 0, _LARGEST_FLOAT)
         if args.policy != "top_k":
             raise ValueError(
                 f"--policy {args.policy} balances by itself; --balance bias needs --policy top_k"

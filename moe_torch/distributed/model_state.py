@@ -1,0 +1,63 @@
+"""A model as a checkpoint sees it."""
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from moe_torch.distributed import buffers
+from moe_torch.distributed.data_parallel import REDUCER
+from moe_torch.distributed.replicas import reshard
+from moe_torch.distributed.sharding import sharded_experts
+from moe_torch.distributed.storage import Pieces, pieces_of
+from moe_torch.internals import plain_name, uncompiled
+from moe_torch.layers.experts import MLPExperts
+from moe_torch.layers.ledger import Ledger
+
+
+class View:
+    """A model's state, under names that no wrapper changes."""
+
+    def __init__(self, model: nn.Module) -> None:
+        while True:
+            model = uncompiled(model)
+            if not isinstance(model, DistributedDataParallel) and not hasattr(model, REDUCER):
+                break
+            model = model.get_submodule("module")
+        reshard(model)
+        # Offloaded weights have their file, and loading them would bring them all into memory.
+        offloaded = [m for m in model.modules() if isinstance(m, MLPExperts) and m._is_offloaded]
+        mapped = {id(tensor) for experts in offloaded for tensor in experts._stored().values()}
+        state = {k: v for k, v in model.state_dict(keep_vars=True).items() if id(v) not in mapped}
+        self.model, self.keys = model, {plain_name(key): key for key in state}
+        self.tensors = {plain_name(k): v for k, v in state.items() if isinstance(v, Tensor)}
+        self.objects = {plain_name(k): v for k, v in state.items() if not isinstance(v, Tensor)}
+        self.names: dict[Tensor, str] = {
+            parameter: plain_name(name) for name, parameter in model.named_parameters()
+        }
+        # A wrapper has the name of the module inside it, which comes later and takes its place.
+        self.modules = {plain_name(name): module for name, module in model.named_modules()}
+        self.ledgers = {name: m for name, m in self.modules.items() if isinstance(m, Ledger)}
+        self.buffers = buffers.find(self.modules, self.tensors.values())
+        self.folded: dict[Tensor, int] = {
+            getattr(experts, name): dim
+            for experts, sharding in sharded_experts(model).values()
+            for name, dim in sharding.folded.items()
+        }
+        for name, tensor in self.tensors.items():
+            if tensor.is_meta:
+                raise ValueError(f"{name} is on the meta device; call model.to_empty first")
+
+    def pieces(self) -> dict[str, Pieces]:
+        return {f"model.{k}": pieces_of(v, self.folded.get(v)) for k, v in self.tensors.items()}
+
+    def groups(self, optimizer: Optimizer) -> list[list[tuple[str, Tensor]]]:
+        if hasattr(optimizer, "consolidate_state_dict"):
+            raise ValueError(
+                "a ZeroRedundancyOptimizer hides its state; shard it with fsdp instead"
+            )
+        if any(p not in self.names for group in optimizer.param_groups for p in group["params"]):
+            raise ValueError(
+                "optimizer holds a parameter that the model does not; build it after parallelize "
+                "and fsdp"
+            )
+        return [[(self.names[p], p) for p in group["params"]] for group in optimizer.param_groups]

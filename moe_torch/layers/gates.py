@@ -1,0 +1,78 @@
+"""Finding the gates of a model, for all that acts on every one of them."""
+
+import warnings
+
+from torch import Tensor, nn
+
+from moe_torch import internals
+from moe_torch.layers.policy import BIAS_NAME, GateOwner, RoutingPolicy, policy_of
+from moe_torch.layers.sparse_mlp import SparseMLP
+from moe_torch.layers.wrappers import unwrapped
+
+Found = tuple[
+    nn.Module | None, nn.Module, RoutingPolicy
+]  # A gate between its parent and its child.
+
+
+def find_gates(model: nn.Module) -> dict[str, tuple[nn.Module, RoutingPolicy]]:
+    """Every gate in ``model`` with its policy, by the name of the layer that holds it.
+
+    Of the copies that PEFT makes of a gate, this is the one that is switched on.
+    """
+    return {name: (gate, policy) for name, (_, gate, policy) in find_with_parents(model).items()}
+
+
+def find_biases(model: nn.Module) -> dict[str, Tensor]:
+    """The selection bias of each layer that has a ``bias_rate``, by the names of ``find_gates``."""
+    found = {}
+    for name, (layer, gate, policy) in find_with_parents(model).items():
+        bias = layer._selection_bias() if isinstance(layer, GateOwner) else None
+        if policy.rules.has_bias:
+            found[name] = getattr(gate, BIAS_NAME) if bias is None else bias
+    return found
+
+
+def find_with_parents(model: nn.Module) -> dict[str, Found]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    found: dict[str, Found] = {}
+    seen, custom = set(), {}
+    pending: list[tuple[str, nn.Module, nn.Module | None]] = [("", model, None)]
+    while pending:
+        name, module, parent = pending.pop()
+        if (module := unwrapped(module)) in seen:
+            continue
+        seen.add(module)
+        if isinstance(module, GateOwner):
+            module._link_policy()
+        if (policy := policy_of(module)) is not None:
+            found[name] = (parent, module, policy)
+        elif isinstance(module, SparseMLP) and module._policy is None:
+            custom[name or "model"] = internals.unwrapped_by_torch(unwrapped(module.gate))
+        children = reversed(list(module.named_children()))
+        pending += [(f"{name}.{key}" if name else key, child, module) for key, child in children]
+    if not found:
+        raise ValueError(
+            f"model ({type(model).__name__}) has no moe_torch router; build it with SparseMLP or "
+            "Router, or convert it with moe_torch.hf.replace_moe_layer"
+        )
+    for name, gate in custom.items():
+        _warn_of(name, gate)
+    owners = [name.rpartition(".")[0] for name in found]
+    # Routers that share a parent keep their own names.
+    return {
+        owner if owners.count(owner) == 1 else name: entry
+        for owner, (name, entry) in zip(owners, found.items(), strict=True)
+    }
+
+
+def _warn_of(layer: str, gate: nn.Module) -> None:
+    if policy_of(gate) is not None:
+        return
+    wraps = any(policy_of(module) is not None for module in gate.modules())
+    effect = "see only the Router inside it" if wraps else "leave it out"
+    warnings.warn(
+        f"the gate of {layer} is a {type(gate).__name__}, so losses, statistics, replay, settings "
+        f"and the bias update {effect}; make it a subclass of Router that overrides choose",
+        stacklevel=1,
+    )

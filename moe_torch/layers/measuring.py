@@ -1,0 +1,80 @@
+"""A training forward's counts and auxiliary losses."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import moe_core
+from moe_core import Routing
+from moe_core.balance import mean_scores
+from moe_torch.layers.accounting import Losses, Measures
+from moe_torch.layers.choice import Call
+from moe_torch.layers.initialization import local_part
+from moe_torch.layers.rules import Coefficients
+from moe_torch.layers.wrappers import router_weight
+
+
+class Tokens(NamedTuple):
+    """A forward's tokens, and their routing before and after dropping."""
+
+    logits: Tensor
+    mask: Tensor | None
+    sequence_ids: Tensor | None
+    chosen: Routing
+    kept: Routing
+
+
+def measure(
+    call: Call, coefficients: Coefficients, gate: nn.Module, tokens: Tokens
+) -> tuple[Measures, Losses]:
+    """What a forward adds to the ledger, and the losses to train."""
+    rules, (logits, mask, _, chosen, kept) = call.rules, tokens
+    counts = moe_core.expert_counts(chosen.indices, rules.num_experts)
+    left = counts if kept is chosen else moe_core.expert_counts(kept.indices, len(counts))
+    histogram = None
+    if rules.bias_rule == "quantile" and call.bias is not None:
+        histogram = moe_core.quantile_histogram(
+            logits, rules.top_k, call.bias, score=rules.score, mask=mask
+        )
+
+    scope = rules.balance_scope if "balance" in rules.losses else None
+    named = {name: value.to(logits) for name, value in call.losses.items()}
+    terms = list(named.values())
+    balance = z = logits.new_zeros(())
+    if scope in ("microbatch", "sequence"):
+        balance = _balance_loss(tokens, rules.score, scope == "sequence")
+        terms.append(coefficients.balance * balance)
+    if "sequence_balance" in rules.losses:
+        named["sequence_balance"] = _balance_loss(tokens, rules.score, True)
+        terms.append(coefficients.sequence_balance * named["sequence_balance"])
+    if "z" in rules.losses:
+        z = moe_core.z_loss(logits, mask=mask)
+        terms.append(coefficients.z * z)
+    losses = Losses(sum(terms[1:], terms[0]) if terms else None)
+    if scope == "global":
+        probs = mean_scores(logits, rules.score, mask)
+        weighted = coefficients.balance * probs
+        losses = Losses(losses.local, weighted, probs.detach(), _trained_weights(gate))
+    values = torch.stack([balance, z, torch.ones_like(z), *named.values()]).detach()
+    slots = torch.stack([counts, counts, counts, left])
+    return Measures(slots, values, histogram, " ".join(named)), losses
+
+
+def _balance_loss(tokens: Tokens, score: str, by_sequence: bool) -> Tensor:
+    return moe_core.balance_loss(
+        tokens.logits,
+        tokens.chosen.indices,
+        score=score,
+        mask=tokens.mask,
+        per_sequence=by_sequence,
+        sequence_ids=tokens.sequence_ids if by_sequence else None,
+    )
+
+
+def _trained_weights(gate: nn.Module) -> Tensor:
+    """A copy of what an optimizer step changes in a gate: its weight, or else its adapters."""
+    weight = router_weight(gate)
+    if weight.requires_grad:
+        return local_part(weight)[0].clone()
+    return torch.cat([local_part(p)[0].flatten() for p in gate.parameters() if p.requires_grad])

@@ -1,0 +1,189 @@
+"""``check_layer``: the histories, and the checks that need none."""
+
+import pickle
+import random
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from hypothesis.errors import Flaky
+from hypothesis.stateful import run_state_machine_as_test
+from torch import Tensor, nn
+
+from moe_core import checks
+from moe_core.testing.trial import Trial, Violation, check_callable, quiet_settings, running
+from moe_torch.layers.renumbering import renumber_indices_, router_tensors
+from moe_torch.layers.router import Router
+from moe_torch.layers.sparse_mlp import SparseMLP
+from moe_torch.testing.histories import Abilities, TrainingLoop
+from moe_torch.testing.reference import Reference, Twin
+from moe_torch.testing.subject import Subject, seed_all
+from moe_torch.training.aux_loss import with_aux_loss
+
+INVARIANTS = (
+    *("outputs", "gradients", "counts", "state", "holds_no_input", "holds_no_graph"),
+    *("padding_ignored", "follows_renumbering"),
+)
+
+
+def check_layer(
+    make_layer: Callable[[], nn.Module],
+    *,
+    make_inputs: Callable[[Tensor], Mapping[str, Any]] | None = None,
+    skip: Collection[str] = (),
+    tolerance: float = 1e-6,
+    max_examples: int = 100,
+) -> None:
+    """Train a layer through random histories, and compare it with a twin that is run plainly.
+
+    A history mixes forwards under checkpoints, replay and threads, several of them in flight,
+    whole, split and repeated backward passes, optimizer steps, bias updates, new coefficients,
+    freezing, copying, and saving and loading. It runs on the CPU in fp64, and is seeded.
+
+    Args:
+        make_layer: Builds a small module with at least one ``Router`` in it, from torch's seed.
+            It is called as ``layer(x[2, 3, H], mask, **inputs)``, with the first router's H.
+        make_inputs: Gives those inputs for an ``x``. It can draw from torch's generator.
+        skip: Invariants that you do not promise: ``"outputs"``, ``"gradients"``, ``"counts"``,
+            ``"state"``, ``"holds_no_input"``, ``"holds_no_graph"``, ``"padding_ignored"`` or
+            ``"follows_renumbering"``.
+        tolerance: The error that passes, as a share of a tensor's largest expected value.
+        max_examples: How many histories to try, of up to 30 moves.
+
+    Raises:
+        AssertionError: Names the invariant, and shows the shortest history found that breaks it.
+
+    Example:
+        >>> check_layer(lambda: SparseMLP(4, 8, 8, router_noisy_policy="jitter"), max_examples=5)
+    """
+    __tracebackhide__ = True
+    if isinstance(make_layer, nn.Module):
+        raise TypeError("make_layer is a layer; pass a function that builds one, such as a lambda")
+    check_callable("make_layer", make_layer)
+    if make_inputs is not None:
+        check_callable("make_inputs", make_inputs)
+    checks.check_int("max_examples", max_examples)
+    subject = Subject(make_layer, make_inputs, Trial(INVARIANTS, skip, tolerance))
+    play(subject, Twin, max_examples)
+
+
+def play(
+    subject: Subject,
+    make_reference: Callable[[nn.Module], Reference],
+    max_examples: int,
+    moves: int = 30,
+    seeded: bool = True,
+) -> None:
+    """Run every check, and raise for the shortest history that fails."""
+    __tracebackhide__ = True
+    failures: list[tuple[Violation, list[str]]] = []
+
+    def report(violation: Violation, history: list[str]) -> None:
+        # Shrinking keeps to the first invariant that broke.
+        if not failures or violation.invariant == failures[0][0].invariant:
+            failures.append((violation, list(history)))
+        raise violation
+
+    options = quiet_settings(max_examples, stateful_step_count=moves, derandomize=seeded)
+    with _isolated():
+        subject.batch(subject.build(), 0)  # A wrong argument is no broken invariant.
+        history = ["forward and backward"]
+        try:
+            abilities = _abilities(subject)
+            loop = partial(TrainingLoop, subject, make_reference, abilities, report)
+            run_state_machine_as_test(lambda: loop(), settings=options)  # type: ignore[arg-type]
+            history = ["forward and backward, with two values in a padding token"]
+            _check_padding(subject)
+            history = ["renumber the experts, as LoadBalancer does", "forward"]
+            _check_renumbering(subject)
+        except Violation as violation:
+            failures = failures or [(violation, history)]
+        except Flaky:
+            if not failures:
+                raise
+    if failures:
+        broken, history = min(reversed(failures), key=lambda failure: len(failure[1]))
+        lines = "".join(f"\n  {line}" for line in history)
+        raise AssertionError(f"{broken}\nShortest history:{lines}") from broken.__cause__
+
+
+@contextmanager
+def _isolated() -> Iterator[None]:
+    """Leave the caller's generators alone, and keep quiet about what histories do on purpose."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([]), torch.enable_grad(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "a router's auxiliary|None of the inputs")
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def _forward(subject: Subject, layer: nn.Module, padding: float | None = None) -> Tensor:
+    """The real tokens' output."""
+    batch = subject.batch(layer, 0, padding)
+    seed_all(0)
+    with running("runs"):
+        y = batch.run(layer, 1, *batch.leaves(True))
+    return y if batch.mask is None else y[batch.mask]
+
+
+def _backward(layer: nn.Module, y: Tensor, **options: Any) -> None:
+    with running("runs"):
+        with_aux_loss(y.square().sum(), layer).backward(**options)
+
+
+def _abilities(subject: Subject) -> Abilities:
+    layer = subject.build()
+    can_pickle = subject.works(lambda: pickle.dumps(layer))
+    _backward(layer, y := _forward(subject, layer))
+    trained = [parameter for parameter in layer.parameters() if parameter.requires_grad]
+    splits = subject.works(lambda: _backward(layer, _forward(subject, layer), inputs=trained))
+    return Abilities(y.shape == subject.batch(layer, 0).tensors["x"].shape, splits, can_pickle)
+
+
+def _check_padding(subject: Subject) -> None:
+    if "padding_ignored" not in subject.trial.active:
+        return
+    layers = subject.build(), subject.build()
+    outputs = [_forward(subject, *pair) for pair in zip(layers, (1.0, -3.0), strict=True)]
+    subject.compare("padding_ignored", "the real tokens' output", *outputs)
+    for layer, y in zip(layers, outputs, strict=True):
+        _backward(layer, y)
+    for name, parameter in layers[0].named_parameters():
+        subject.compare_gradients("padding_ignored", name, parameter, layers[1].get_parameter(name))
+
+
+@torch.no_grad()
+def _check_renumbering(subject: Subject) -> None:
+    """Of the routers that the load balancer would accept."""
+    if "follows_renumbering" not in subject.trial.active:
+        return
+    before, layer = subject.build().eval(), subject.build().eval()
+    for name, part in layer.named_modules():
+        if not (
+            isinstance(part, SparseMLP) and isinstance(gate := getattr(part, "gate", None), Router)
+        ):
+            continue
+        held, groups = getattr(part.experts, "num_experts", 0), gate.policy.rules.groups
+        try:
+            rows, indices = router_tensors(name or "the layer", gate)
+        except ValueError as error:
+            if gate.renumbering is None:
+                continue
+            raise Violation("follows_renumbering", str(error)) from None
+        if not held or (groups and held != gate.num_experts):
+            continue
+        order = torch.arange(gate.num_experts)
+        order[:held] = order[:held].roll(held // groups[0] if groups else 1)
+        for tensor in (*rows.values(), *part.experts.parameters()):
+            tensor.copy_(tensor[order[: len(tensor)]])
+        for tensor in indices.values():
+            renumber_indices_(tensor, order)
+    outputs = (_forward(subject, each) for each in (layer, before))
+    subject.compare("follows_renumbering", "the output", *outputs)
