@@ -8,7 +8,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(WORKERS) --dist work
 # Packages install without bytecode, so the first import of each module must be able to write it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-pretrained test-lowest test-install bench api gpu
+.PHONY: demo test lint test-long test-pretrained test-lowest test-install bench api gpu
 
 demo: $(VENV)/ready
 	$(BIN)/moe-torch train
@@ -21,6 +21,9 @@ lint: $(VENV)/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+test-long: $(VENV)/ready
+	$(PYTEST) -m long
 
 # Downloads about 3 GB of real models.
 test-pretrained: $(VENV)/ready

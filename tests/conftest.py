@@ -1,5 +1,6 @@
 """Where tests run: the devices of this machine, and the backends on each."""
 
+import gc
 import importlib.util
 import os
 from typing import NamedTuple
@@ -23,6 +24,16 @@ if importlib.util.find_spec("triton") is not None:
         from tests.kernels import interpreter
 
         interpreter.mend()
+
+
+def pytest_collection_finish():
+    # Every full collection would otherwise walk the millions of objects that the imports made.
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()
 
 
 @pytest.fixture(params=DEVICES)

@@ -96,18 +96,17 @@ class Trial:
             raise AssertionError(f"{violation}\nSmallest input:{lines}") from violation.__cause__
 
 
-def quiet_settings(max_examples: int, *, derandomize: bool = True, **more: Any) -> settings:
+def quiet_settings(max_examples: int) -> settings:
     """For a search that stores and prints nothing, as we report its result ourselves."""
     return settings(
         max_examples=max_examples,
-        derandomize=derandomize,
+        derandomize=True,
         database=None,
         deadline=None,
         phases=[Phase.generate, Phase.shrink],
         verbosity=Verbosity.quiet,
         report_multiple_bugs=False,
         suppress_health_check=list(HealthCheck),
-        **more,
     )
 
 

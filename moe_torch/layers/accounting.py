@@ -35,7 +35,6 @@ class Measures(NamedTuple):
     losses: Tensor | None = None
     histogram: Tensor | None = None
     names: str = ""
-    settings: Tensor | None = None  # Unused, but keeps the operator that gave it in the graph.
 
 
 def bias_of_first_run(bias: Tensor, ledger: Ledger, logits: Tensor) -> Tensor:
@@ -48,10 +47,15 @@ def bias_of_first_run(bias: Tensor, ledger: Ledger, logits: Tensor) -> Tensor:
     return copy
 
 
-def settings_of_first_run(settings: Tensor, ledger: Ledger, logits: Tensor) -> Tensor:
-    """In a compiled graph, a copy of ``Rules.as_tensor``: in a recomputation, the forward's."""
-    copy: Tensor = _settings_op(settings, ledger.key, logits.detach())
-    return copy
+def settings_of_first_run(
+    settings: Tensor, ledger: Ledger, logits: Tensor
+) -> tuple[Tensor, Tensor]:
+    """In a compiled graph, a copy of ``Rules.as_tensors``: in a recomputation, the forward's.
+
+    Also a zero to add to the routing weights. Without it the compiler moves this into backward.
+    """
+    result: tuple[Tensor, Tensor] = _settings_op(settings, ledger.key, logits.detach())
+    return result
 
 
 def account(weights: Tensor, ledger: Ledger, measures: Measures, losses: Losses) -> Tensor:
@@ -73,7 +77,7 @@ def account_in_forward(weights: Tensor, ledger: Ledger, measures: Measures) -> T
     if torch.compiler.is_compiling():
         copy: Tensor = _count_op(weights, ledger.key, *measures)
         return copy
-    ledger.count_in_forward(None if measures.slots is None else Tally(*measures[:4]))  # type: ignore[arg-type]
+    ledger.count_in_forward(None if measures.slots is None else Tally(*measures))  # type: ignore[arg-type]
     return weights
 
 
@@ -99,7 +103,7 @@ def _differentiate(
 
 
 def _gradients(ctx: Any, grad: Tensor, scale: Tensor, slope: Tensor) -> tuple[Tensor | None, ...]:
-    return grad, scale if ctx.has_local else None, slope if ctx.has_global else None, *[None] * 8
+    return grad, scale if ctx.has_local else None, slope if ctx.has_global else None, *[None] * 7
 
 
 class _Account(torch.autograd.Function):
@@ -107,7 +111,7 @@ class _Account(torch.autograd.Function):
     def forward(ctx: Any, weights: Tensor, local: Tensor | None, *rest: Any) -> Tensor:
         _, ctx.probs, ctx.weight, ctx.ledger, *measures = rest
         # Not saved tensors: the output's hook reads the tally, and none needs a recomputation.
-        ctx.tally = Tally(*measures[:4])
+        ctx.tally = Tally(*measures)
         ctx.has_local, ctx.has_global = local is not None, ctx.probs is not None
         return weights.clone()
 
@@ -125,9 +129,9 @@ class _Account(torch.autograd.Function):
 class _CompiledAccount(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weights: Tensor, local: Tensor | None, *rest: Any) -> Tensor:
-        _, probs, weight, key, slots, values, histogram, ctx.names, settings = rest
+        _, probs, weight, key, slots, values, histogram, ctx.names = rest
         ctx.has_local, ctx.has_global = local is not None, probs is not None
-        ctx.save_for_backward(key, slots, values, probs, weight, histogram, settings)
+        ctx.save_for_backward(key, slots, values, probs, weight, histogram)
         return weights.clone()
 
     @staticmethod
@@ -144,14 +148,15 @@ def _bias_op(bias: Tensor, key: Tensor, logits: Tensor) -> Tensor:
 
 
 @torch.library.custom_op("moe_torch::settings_of_first_run", mutates_args=(), tags=_TAGS)
-def _settings_op(settings: Tensor, key: Tensor, logits: Tensor) -> Tensor:
-    first: Tensor = as_in_first_run((int(key), "settings"), lambda: settings)
-    if first is not settings and first.tolist()[-1] != settings.tolist()[-1]:
+def _settings_op(settings: Tensor, key: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+    now = settings.tolist()
+    first = as_in_first_run((int(key), "settings"), lambda: now)
+    if first[-1] != now[-1]:
         raise RuntimeError(
             "a compiled router is being recomputed with other settings than its forward had; "
             "change all but its coefficients after backward"
         )
-    return first.clone()
+    return settings.new_tensor(first), logits.new_zeros(())
 
 
 @torch.library.custom_op("moe_torch::count", mutates_args=(), tags=_TAGS)
@@ -162,7 +167,6 @@ def _count_op(
     values: Tensor | None,
     histogram: Tensor | None,
     names: str,
-    settings: Tensor | None,
 ) -> Tensor:
     if (ledger := Ledger.find(key)) is not None:
         account_in_forward(weights, ledger, Measures(slots, values, histogram, names))
@@ -179,7 +183,6 @@ def _backward_op(
     probs: Tensor | None,
     weight: Tensor | None,
     histogram: Tensor | None,
-    settings: Tensor | None,
     names: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
     if (ledger := Ledger.find(key)) is None:
@@ -193,6 +196,6 @@ def _no_losses(values: Tensor, probs: Tensor | None) -> tuple[Tensor, Tensor]:
 
 
 _bias_op.register_fake(lambda bias, *_: torch.empty_like(bias))
-_settings_op.register_fake(lambda settings, *_: torch.empty_like(settings))
+_settings_op.register_fake(lambda settings, _, logits: (settings.clone(), logits.new_empty(())))
 _count_op.register_fake(lambda weights, *_: torch.empty_like(weights))
 _backward_op.register_fake(lambda grad, *rest: (torch.empty_like(grad), *_no_losses(*rest[3:5])))

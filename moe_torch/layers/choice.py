@@ -78,6 +78,7 @@ class RunningCall:
 
     def __init__(self) -> None:
         self._thread = threading.local()
+        self._set(None)  # Or a graph would be compiled again once the attribute is there.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()

@@ -83,7 +83,7 @@ class RoutingPolicy(nn.Module):
         if training and rules.has_bias and bias is not None:
             # The gate's own choice would follow a bias that has moved since the first run.
             bias, native = bias_of_first_run(bias, self.ledger, logits), None
-        settings, coefficients = self._coefficients(rules, logits, training)
+        zero, coefficients = self._coefficients(rules, logits, training)
         call = Call(rules, bias)
         noisy = rules.add_noise(logits, coefficients) if self.training else logits
         chosen = self._choose(call, noisy, mask, native, own)
@@ -93,12 +93,14 @@ class RoutingPolicy(nn.Module):
             plain = rules.choose(logits, bias, None, False, None) if native is None else native
             pairs = zip(kept, plain, strict=True)
             weights, indices = (torch.where(mask[..., None], *pair) for pair in pairs)
+        if zero is not None:
+            weights = weights + zero
         if learning:
             tokens = Tokens(checks.checked_logits(logits), mask, sequence_ids, chosen, kept)
             measures, losses = measure(call, coefficients, gate, tokens)
-            weights = account(weights, self.ledger, measures._replace(settings=settings), losses)
+            weights = account(weights, self.ledger, measures, losses)
         elif training:
-            weights = account_in_forward(weights, self.ledger, Measures(settings=settings))
+            weights = account_in_forward(weights, self.ledger, Measures())
         return Routing(weights, indices)
 
     def max_rows(self, tokens: int) -> int | None:
@@ -121,8 +123,8 @@ class RoutingPolicy(nn.Module):
     ) -> tuple[Tensor | None, Coefficients]:
         if not (training and torch.compiler.is_compiling()):
             return None, rules.coefficients if training else Coefficients(0.0, 0.0, 0.0, 0.0)
-        settings = settings_of_first_run(rules.as_tensor, self.ledger, logits)
-        return settings, Coefficients(*settings[:-1].to(checks.wide_dtype(logits.dtype)).unbind())
+        settings, zero = settings_of_first_run(torch.stack(rules.as_tensors), self.ledger, logits)
+        return zero, Coefficients(*settings[:-1].to(checks.wide_dtype(logits.dtype)).unbind())
 
     def _check_scope(
         self, rules: Rules, logits: Tensor, gate: nn.Module, sequence_ids: Tensor | None

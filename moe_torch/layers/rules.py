@@ -69,8 +69,9 @@ class Rules:
     has_bias: bool = field(init=False, repr=False, compare=False)
     losses: tuple[str, ...] = field(init=False, repr=False, compare=False)
     coefficients: Coefficients = field(init=False, repr=False, compare=False)
-    # On the CPU: the coefficients, and then a digest of all other settings.
-    as_tensor: Tensor = field(init=False, repr=False, compare=False)
+    # On the CPU: the coefficients, and then a digest of all other settings. Each is 0-d, as the
+    # compiler would tie a dimension to any dynamic one of the same size.
+    as_tensors: tuple[Tensor, ...] = field(init=False, repr=False, compare=False)
     _has_noise_size: bool = field(init=False, repr=False, compare=False)
     # Capacity per token as (numerator, denominator), in evaluation and in training.
     _shares: tuple[tuple[int, int] | None, ...] = field(init=False, repr=False, compare=False)
@@ -219,7 +220,9 @@ class Rules:
             "has_bias": self.bias_rate is not None,
             "losses": losses,
             "coefficients": coefficients,
-            "as_tensor": torch.tensor([*coefficients, digest], dtype=torch.float64, device="cpu"),
+            "as_tensors": tuple(
+                torch.tensor(n, dtype=torch.float64, device="cpu") for n in (*coefficients, digest)
+            ),
             "_has_noise_size": size is not None,
             "_shares": (self._share("capacity_factor_eval"), self._share("capacity_factor_train")),
         }

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import inspect
 import pickle
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -51,18 +52,16 @@ class _InFlight(NamedTuple):
     threaded: bool
 
 
-def _move(**strategies: Any) -> Callable[[Callable[..., None]], Any]:
-    """A rule after which the invariants are checked, and whose failure tells the history."""
+class Move(NamedTuple):
+    method: Callable[..., None]
+    arguments: dict[str, Any]
 
+
+def _move(**strategies: Any) -> Callable[[Callable[..., None]], Any]:
     def decorate(method: Callable[..., None]) -> Any:
         @functools.wraps(method)
         def play(loop: "TrainingLoop", **drawn: Any) -> None:
-            try:
-                with running("runs"):
-                    method(loop, **drawn)
-                    loop.compare()
-            except Violation as violation:
-                loop.report(violation, loop.history)
+            loop.play(Move(method, drawn))
 
         return rule(**strategies)(play)  # type: ignore[no-untyped-call]
 
@@ -77,11 +76,11 @@ class TrainingLoop(RuleBasedStateMachine):
         subject: Subject,
         make_reference: Callable[[nn.Module], Reference],
         abilities: Abilities,
-        report: Callable[[Violation, list[str]], None],
     ) -> None:
         super().__init__()
-        self.subject, self.abilities, self.report = subject, abilities, report
+        self.subject, self.abilities = subject, abilities
         self.layer, self.reference = subject.build(), make_reference(subject.build())
+        self.moves: list[Move] = []
         self.history: list[str] = []
         self.in_flight: list[_InFlight] = []
         self.forwards = 0
@@ -95,6 +94,13 @@ class TrainingLoop(RuleBasedStateMachine):
         self.parts = {"router": router, "experts": [n for n in trained.values() if n not in router]}
         self.router_weights = [trained[w] for g, _ in gates if (w := router_weight(g)) in trained]
         self.records: list[RoutingRecord] = []
+
+    def play(self, move: Move) -> None:
+        """Make a move, if it applies, and check the invariants."""
+        self.moves.append(move)
+        with running("runs"):
+            move.method(self, **move.arguments)
+            self.compare()
 
     @_move(
         seed=_SEEDS,
@@ -121,6 +127,7 @@ class TrainingLoop(RuleBasedStateMachine):
         how["constant_input"] &= not any(checkpoints)
         how["replay_inside"] &= replay is not None and bool(checkpoints)
         self.forwards += 1
+        seed += 100 * self.forwards  # No two have the same tokens.
         options = [f"padding={subject.padding[padding]}"] if padding is not None else []
         options += [f"checkpoint(use_reentrant={reentrant})" for reentrant in checkpoints]
         options += ["replay"] * (replay is not None) + [name for name, on in how.items() if on]
@@ -179,6 +186,8 @@ class TrainingLoop(RuleBasedStateMachine):
         self, terms: list[tuple[int, float, int]], only: str | None, retain: bool, threaded: bool
     ) -> None:
         """A term is a forward, a factor, and how often ``with_aux_loss`` is put around its loss."""
+        if not self.in_flight:
+            return
         terms = [(place % len(self.in_flight), *rest) for place, *rest in terms]  # type: ignore[misc]
         if self.is_global and any(self.in_flight[place].threaded for place, *_ in terms):
             terms = terms[:1]  # The engine's order, which the global load follows, is by thread.
@@ -241,9 +250,10 @@ class TrainingLoop(RuleBasedStateMachine):
                 weight.data.copy_(weight.data.roll(1, 0))
         self._weights_changed(True)
 
-    @precondition(lambda self: bool(find_biases(self.layer)))
     @_move()
     def update_bias(self) -> None:
+        if not find_biases(self.layer):
+            return
         self.history.append("update_bias(layer)")
         update_bias(self.layer)
         self.reference.update_bias()
@@ -258,9 +268,10 @@ class TrainingLoop(RuleBasedStateMachine):
         configure_routers(self.layer, **{name: value})
         self.reference.configure(**{name: value})
 
-    @precondition(lambda self: self.records)
     @_move(which=st.sampled_from([0, -1]))
     def edit_record(self, which: int) -> None:
+        if not self.records:
+            return
         self.history.append("edit a record in place")
         for name, (_, policy) in find_gates(self.layer).items():
             indices = self.records[which].indices[name]
@@ -339,7 +350,7 @@ class TrainingLoop(RuleBasedStateMachine):
     def _record(self, which: int) -> RoutingRecord:
         if not self.records:  # Of other tokens, in a layer with other weights.
             other = self.subject.build(seed=1)
-            batch = self.subject.batch(other, 100)
+            batch = self.subject.batch(other, 1)
             with record_routing(other) as record, torch.no_grad():
                 batch.run(other, 1, *batch.leaves(False))
             self.records.append(record)
@@ -390,3 +401,19 @@ def _tensors_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, list | tuple | dict):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _tensors_in(item)
+
+
+def _forward(*checkpoints: bool, **options: Any) -> Move:
+    flags = ("twice", "replay_inside", "record", "threaded", "no_grad", "constant_input")
+    plain = {"seed": 0, "padding": None, "replay": None} | dict.fromkeys(flags, False)
+    arguments = plain | options | {"checkpoints": list(checkpoints)}
+    return Move(inspect.unwrap(TrainingLoop.forward), arguments)
+
+
+def usual_histories() -> Iterator[list[Move]]:
+    """Those that are too common in training to leave to chance."""
+    options = {"terms": [(0, 0.25, 1)], "only": None, "retain": False, "threaded": False}
+    backward = Move(inspect.unwrap(TrainingLoop.backward), options)
+    for kinds in ((), (False,), (True,)):
+        yield [_forward(*kinds, padding=0), _forward(*kinds, replay=0), backward, backward]
+    yield [Move(inspect.unwrap(TrainingLoop.save_and_load), {}), _forward(), backward]

@@ -5,11 +5,11 @@ import random
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from hypothesis import Phase, settings
 from hypothesis.errors import Flaky
 from hypothesis.stateful import run_state_machine_as_test
 from torch import Tensor, nn
@@ -19,8 +19,9 @@ from moe_core.testing.trial import Trial, Violation, check_callable, quiet_setti
 from moe_torch.layers.renumbering import renumber_indices_, router_tensors
 from moe_torch.layers.router import Router
 from moe_torch.layers.sparse_mlp import SparseMLP
-from moe_torch.testing.histories import Abilities, TrainingLoop
+from moe_torch.testing.histories import Abilities, TrainingLoop, usual_histories
 from moe_torch.testing.reference import Reference, Twin
+from moe_torch.testing.shrinking import shortest
 from moe_torch.testing.subject import Subject, seed_all
 from moe_torch.training.aux_loss import with_aux_loss
 
@@ -52,7 +53,7 @@ def check_layer(
             ``"state"``, ``"holds_no_input"``, ``"holds_no_graph"``, ``"padding_ignored"`` or
             ``"follows_renumbering"``.
         tolerance: The error that passes, as a share of a tensor's largest expected value.
-        max_examples: How many histories to try, of up to 30 moves.
+        max_examples: How many random histories to try, of up to 30 moves, after a few usual ones.
 
     Raises:
         AssertionError: Names the invariant, and shows the shortest history found that breaks it.
@@ -80,35 +81,45 @@ def play(
 ) -> None:
     """Run every check, and raise for the shortest history that fails."""
     __tracebackhide__ = True
-    failures: list[tuple[Violation, list[str]]] = []
+    options = settings(
+        quiet_settings(max_examples),
+        phases=[Phase.generate],
+        stateful_step_count=moves,
+        derandomize=seeded,
+    )
+    loops: list[TrainingLoop] = []
 
-    def report(violation: Violation, history: list[str]) -> None:
-        # Shrinking keeps to the first invariant that broke.
-        if not failures or violation.invariant == failures[0][0].invariant:
-            failures.append((violation, list(history)))
-        raise violation
+    def new_loop() -> TrainingLoop:
+        loops[:] = [TrainingLoop(subject, make_reference, abilities)]
+        return loops[0]
 
-    options = quiet_settings(max_examples, stateful_step_count=moves, derandomize=seeded)
     with _isolated():
         subject.batch(subject.build(), 0)  # A wrong argument is no broken invariant.
         history = ["forward and backward"]
         try:
             abilities = _abilities(subject)
-            loop = partial(TrainingLoop, subject, make_reference, abilities, report)
-            run_state_machine_as_test(lambda: loop(), settings=options)  # type: ignore[arg-type]
+            try:
+                for usual in usual_histories():
+                    loop = new_loop()
+                    for move in usual:
+                        loop.play(move)
+                run_state_machine_as_test(new_loop, settings=options)  # type: ignore[arg-type]
+            except Violation as violation:
+                loop, shorter = shortest(new_loop, loops[0], violation)
+                history = loop.history
+                raise shorter from shorter.__cause__
+            except Flaky:
+                history = loops[0].history
+                raise Violation(
+                    "outputs", "a history failed once, and passed when played again"
+                ) from None
             history = ["forward and backward, with two values in a padding token"]
             _check_padding(subject)
             history = ["renumber the experts, as LoadBalancer does", "forward"]
             _check_renumbering(subject)
-        except Violation as violation:
-            failures = failures or [(violation, history)]
-        except Flaky:
-            if not failures:
-                raise
-    if failures:
-        broken, history = min(reversed(failures), key=lambda failure: len(failure[1]))
-        lines = "".join(f"\n  {line}" for line in history)
-        raise AssertionError(f"{broken}\nShortest history:{lines}") from broken.__cause__
+        except Violation as broken:
+            lines = "".join(f"\n  {line}" for line in history)
+            raise AssertionError(f"{broken}\nShortest history:{lines}") from broken.__cause__
 
 
 @contextmanager

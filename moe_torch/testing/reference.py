@@ -158,9 +158,13 @@ def attributes_of(layer: nn.Module) -> Iterator[tuple[str, nn.Module, str, Any]]
 
 
 def state_of(layer: nn.Module) -> dict[str, Any]:
-    """Buffers, and attributes that are tensors or numbers."""
-    found = {key: value for key, _, _, value in attributes_of(layer)}
-    return {key: value for key, value in found.items() if isinstance(value, Tensor | int | float)}
+    """Buffers and other tensors, and the numbers that modules of the user's own hold."""
+    return {
+        key: value
+        for key, module, _, value in attributes_of(layer)
+        if isinstance(value, Tensor)
+        or (isinstance(value, int | float) and not type(module).__module__.startswith("moe_torch."))
+    }
 
 
 def _snapshot(layer: nn.Module) -> dict[str, Any]:

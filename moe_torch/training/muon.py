@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from moe_core import checks
+from moe_torch import internals
 from moe_torch.layers.dispatch import Dim
 from moe_torch.layers.experts import MLPExperts
 from moe_torch.layers.grouped_linear import GroupedLinear
@@ -198,7 +199,11 @@ def _orthogonalized(matrices: Tensor, group: dict[str, Any]) -> Tensor:
     x = matrices.contiguous()
     x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=group["eps"])
     x = x.mT if is_tall else x
+    # The same sums, where a CPU would take a hundred times as long in bf16.
+    dtype = torch.float32 if x.is_cpu and not internals.onednn_multiplies(x.dtype) else x.dtype
     for _ in range(group["ns_steps"]):
-        gram = torch.bmm(x, x.mT)
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        x = x.to(dtype)
+        gram = torch.bmm(x, x.mT).bfloat16().to(dtype)
+        terms = torch.baddbmm(gram, gram, gram, beta=b, alpha=c).bfloat16().to(dtype)
+        x = torch.baddbmm(x, terms, x, beta=a).bfloat16()
     return (x.mT if is_tall else x).contiguous()

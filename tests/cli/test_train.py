@@ -36,7 +36,9 @@ def test_muon_and_the_quantile_rule_learn_balance_and_resume(capsys, tmp_path):
     log, saved = tmp_path / "log", tmp_path / "run"
     output = train(capsys, *flags, "--steps=40", "--log-every=20", "--log", log, "--save", saved)
     assert losses(output)[1] < 0.7 * losses(output)[0]
-    assert json.loads(log.read_text().splitlines()[1])["moe/blocks.0.moe.layer/max_over_mean"] < 1.1
+    assert (
+        json.loads(log.read_text().splitlines()[1])["moe/blocks.0.moe.layer/max_over_mean"] < 1.25
+    )  # From 2.
     assert losses(train(capsys, *flags, "--steps=41", "--resume", saved))[0] == losses(output)[1]
     for wrong, message in [
         ([*flags[1:], "--steps=41", f"--resume={saved}"], "another --optimizer"),

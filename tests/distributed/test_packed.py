@@ -19,7 +19,7 @@ class Model(nn.Module):
     def __init__(self, format, lora=True, seed=0, dtype=torch.float64):
         super().__init__()
         torch.manual_seed(seed)
-        size = 128 if format == "fp8" else 32
+        size = {"fp8": 128, "int4": 64}.get(format, 32)
         layers = (SparseMLP(8, size, size, mlp_bias=True, dtype=dtype) for _ in range(2))
         self.blocks, self.size = nn.ModuleList(layers), size
         quantize_experts(self, format)

@@ -16,6 +16,7 @@ from moe_torch import distributed as md
 from tests.distributed import models
 from tests.distributed.models import EXACT, EXPERTS, HIDDEN, WIDTH, Setup, assert_same, weights
 from tests.distributed.ranks import on_ranks, run
+from tests.layers.toys import paired
 
 
 class Thresholds(TopPRouter):
@@ -100,8 +101,7 @@ def train_in_layout(setup, kind):
     return setup.batch, *train(setup.apply(Model(kind)), [setup.batch], True)
 
 
-@pytest.mark.parametrize("setup", SETUPS, ids=str)
-@pytest.mark.parametrize("kind", ROUTERS)
+@pytest.mark.parametrize(("kind", "setup"), paired(ROUTERS, SETUPS), ids=str)
 def test_checkpointing_replay_and_the_load_balancer_together_equal_one_process(kind, setup):
     expected, counts, _ = train(Model(kind), range(setup.batches), False)
     for number, outputs, found, moved in run(4, train_in_layout, setup=setup, kind=kind):
@@ -173,7 +173,9 @@ def muon_steps(model, optimizers, steps, batches):
         for number in batches:
             models.backward(model, models.tokens(step, number), 1 / len(batches))
         for optimizer in optimizers:
-            optimizer.step()
+            # oneDNN takes only large batches, and rounds some bf16 sums the other way.
+            with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+                optimizer.step()
             optimizer.zero_grad()
 
 
@@ -188,16 +190,12 @@ def muon_in_layout(setup, kind, expected, probe, path):
     assert_close(model(models.tokens(4, 0)), probe, **EXACT)
 
 
-@pytest.mark.parametrize("kind", ["plain", "gpt_oss", ({}, {"transposed": True})], ids=str)
-@pytest.mark.parametrize(
-    "setup",
-    [
-        *SETUPS,
-        Setup("dp2 ep2 tp2", "fsdp", tensor_dim="tp"),
-        Setup("dp3 ep2", "fsdp"),  # Uneven shards.
-    ],
-    ids=str,
-)
+KINDS = ["plain", "gpt_oss", ({}, {"transposed": True})]
+UNEVEN = Setup("dp3 ep2", "fsdp")
+CUT = [*SETUPS, UNEVEN, Setup("dp2 ep2 tp2", "fsdp", tensor_dim="tp")]
+
+
+@pytest.mark.parametrize(("setup", "kind"), paired(CUT, KINDS), ids=str)
 def test_muon_equals_one_process_through_the_load_balancer_and_a_checkpoint(setup, kind, tmp_path):
     model, batches = models.Model(kind), range(setup.batches)
     optimizers = muon_and_adamw(model)

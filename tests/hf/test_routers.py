@@ -23,14 +23,23 @@ PACKED = {"input_ids": IDS.view(1, 12), "position_ids": torch.arange(6).repeat(1
 
 
 def balance(model, call=None, **inputs):
-    with_aux_loss(0 * (call or model)(**inputs, use_cache=False).logits.sum(), model).backward()
+    with_aux_loss(
+        0 * (model if call is None else call)(**inputs, use_cache=False).logits.sum(), model
+    ).backward()
     found = {n: p.grad for n, p in model.named_parameters() if p.grad is not None}
     model.zero_grad()
     return [stats.balance_loss for stats in routing_stats(model, reset=True).values()], found
 
 
-@pytest.mark.parametrize("how", ["plain", "checkpoint", "reentrant", "compiled"])
-@pytest.mark.parametrize("family", ["qwen3_moe", "minimax_m2", "llama4_text"])
+@pytest.mark.parametrize(
+    ("family", "how"),
+    [
+        ("qwen3_moe", "plain"),
+        ("qwen3_moe", "compiled"),
+        ("minimax_m2", "checkpoint"),
+        ("llama4_text", "reentrant"),
+    ],
+)
 def test_documents_packed_by_position_ids_have_the_loss_that_they_have_apart(family, how):
     model = replace_moe_layer(build(family), balance_coef=1.0, balance_scope="sequence").train()
     expected, call = balance(model, input_ids=IDS), None
@@ -66,7 +75,7 @@ def test_a_new_top_k_gives_the_stock_model_of_that_top_k_or_is_refused(family):
         configure_routers(model, top_k=k + 1)
     except ValueError as error:
         assert "has a fixed top_k" in str(error)  # noqa: PT017
-        assert family in {"deepseek_v4", "phimoe"}
+        assert family in {"axk2", "deepseek_v4", "gemma4_text", "kolibri1", "kolibri1_1", "phimoe"}
         return
     for name, (gate, _) in find_gates(model).items():
         for module in (block := stock.get_submodule(name), *block.children()):

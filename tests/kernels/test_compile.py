@@ -13,6 +13,7 @@ from moe_torch import ClampedSwiGLU
 from moe_torch.ops.triton_backend import launch, obstacle, settings
 from tests.formats.cases import FORMATS
 from tests.kernels import compiler
+from tests.layers.toys import paired
 
 EPILOGUES = {"project_and_activate", "project_and_differentiate"}
 MATRIX = {"product", "outer", *EPILOGUES}
@@ -76,15 +77,20 @@ def test_an_adapters_products_use_tensor_cores(call, rank):
     assert all(variant.product and not variant.spilled for variant in variants), variants
 
 
-@pytest.mark.parametrize(("arch", "rank"), [("sm_90", 8), ("sm_90", 64), ("sm_80", 16)])
+@pytest.mark.parametrize(
+    ("arch", "rank"),
+    [
+        ("sm_90", 8),
+        *(pytest.param(*case, marks=pytest.mark.long) for case in [("sm_90", 64), ("sm_80", 16)]),
+    ],
+)
 def test_a_fused_adapter_keeps_the_fast_path(call, arch, rank):
     variants = call(compiler.variation, arch, 24576, MATRIX, rank=rank)
     assert_fit(variants, arch)
     assert all(v.product and v.buffers >= 2 and not v.spilled for v in variants), variants
 
 
-@pytest.mark.parametrize("arch", ARCHITECTURES)
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(("format", "arch"), paired(FORMATS, ARCHITECTURES))
 def test_packed_weights_are_unpacked_in_the_loop_of_a_tensor_core_product(call, arch, format):
     variants = call(compiler.variation, arch, 24576, MATRIX, format=format)
     assert {variant.kernel for variant in variants} == MATRIX - {"outer"}

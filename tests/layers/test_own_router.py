@@ -31,7 +31,7 @@ from moe_torch import (
     with_aux_loss,
 )
 from tests import reference
-from tests.layers.toys import MODES, checkpointed, compiled, gradients
+from tests.layers.toys import MODES, checkpointed, compiled, gradients, paired
 
 H, E = 8, 6
 IDS = torch.arange(10).view(2, 5)
@@ -76,8 +76,7 @@ def dense_gates(kind, layer, logits):
     return probs * chosen, balance + z - 1e-4 * (probs * probs.log()).sum(-1).mean()
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("kind", ROUTERS)
+@pytest.mark.parametrize(("kind", "mode"), paired(ROUTERS, MODES))
 def test_the_examples_equal_their_dense_formulas_however_they_are_called(kind, mode):
     layer, x = layer_of(kind), tokens()
     gates, aux = dense_gates(kind, layer, x[MASK] @ layer.gate.weight.T)
@@ -102,6 +101,7 @@ def test_the_examples_equal_their_dense_formulas_however_they_are_called(kind, m
         assert routing_stats(layer)[""].losses == {}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ROUTERS)
 def test_inductor_gives_the_eager_gradients(kind):
     layer, x, results = layer_of(kind), tokens(), []
@@ -249,7 +249,7 @@ def test_a_wrong_result_names_the_class_and_the_fix(result, message):
         gate(torch.randn(3, H))
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.long)])
 def test_a_wild_index_also_stops_a_compiled_layer(backend):
     gate = choosing(lambda self, logits, mask, indices: Routing(logits, logits.argsort() + 1))
     with pytest.raises(RuntimeError, match=r"Mine\.choose returned an index"):

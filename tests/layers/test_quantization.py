@@ -217,7 +217,7 @@ def poisoned(value):
 @pytest.mark.parametrize(
     ("width", "change", "format", "message"),
     [
-        (48, None, "int4", r"1.experts.down_proj has .* 48 inputs.*fit: 'int8', 'nvfp4'"),
+        (48, None, "int4", r"1.experts.gate_up_proj has .* 96 outputs.*fit: 'int8', 'mxfp4'"),
         (64, None, "fp8", "1.experts.down_proj .* multiples of 128"),
         (SIZE, poisoned(torch.nan), "int8", "1.experts.down_proj holds NaN"),
         (SIZE, poisoned(-torch.inf), "mxfp4", "1.experts.down_proj holds NaN or infinite"),

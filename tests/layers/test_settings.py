@@ -3,7 +3,6 @@
 import pytest
 import torch
 from torch import nn
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 from examples.custom_routers import TopPRouter
@@ -34,7 +33,7 @@ def build(kind=Router, **changes):
 
 def step(layer, call=None, between=lambda: None):
     torch.manual_seed(1)
-    y = (call or layer)(X)
+    y = (layer if call is None else call)(X)
     between()
     with_aux_loss(y.square().sum(), layer).backward()
     return y, gradients(layer), routing_stats(layer, reset=True).flat()
@@ -61,12 +60,12 @@ def test_a_changed_router_equals_one_that_was_built_so(change, assign):
 @pytest.mark.parametrize("scope", ["microbatch", "global"])
 def test_a_compiled_layer_follows_new_coefficients_without_recompiling(kind, scope):
     layer, twin = (build(kind, balance_scope=scope) for _ in range(2))
-    call = compiled(layer, backend=(counter := CompileCounterWithBackend("aot_eager")))
+    call = compiled(layer)
     for change in [{}, *COEFFICIENTS, {"balance_coef": 2}]:
         for each in (layer, twin):
             configure_routers(each, **change)
-        assert_close(step(layer, call), step(twin))
-    assert counter.frame_count == 1
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            assert_close(step(layer, call), step(twin))
     for each in (layer, twin):
         each.gate.top_k = 3
     assert_close(step(layer, call), step(twin))

@@ -1,5 +1,6 @@
 """Layers small enough to work out by hand."""
 
+import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -55,3 +56,14 @@ def gradients(module: nn.Module):
     found = {name: p.grad for name, p in module.named_parameters() if p.grad is not None}
     module.zero_grad()
     return found
+
+
+def paired(first, second):
+    """All pairs. Those that run by default hold every value of both, and the rest are long."""
+    return [
+        pytest.param(
+            a, b, marks=() if (i - j) % min(len(first), len(second)) == 0 else pytest.mark.long
+        )
+        for i, a in enumerate(first)
+        for j, b in enumerate(second)
+    ]

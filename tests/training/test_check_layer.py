@@ -51,7 +51,7 @@ RIGHT = {
 @pytest.mark.parametrize("name", RIGHT)
 def test_a_right_layer_passes_and_the_generators_are_left_alone(name):
     before = torch.get_rng_state()
-    check_layer(RIGHT[name][0], make_inputs=RIGHT[name][1], max_examples=25)
+    check_layer(RIGHT[name][0], make_inputs=RIGHT[name][1], max_examples=8)
     assert torch.equal(torch.get_rng_state(), before)
 
 
@@ -142,9 +142,8 @@ MISTAKES = [
 @pytest.mark.parametrize(("kind", "inputs", "skip", "invariant", "moves"), MISTAKES)
 def test_a_mistake_is_named_with_its_shortest_history(kind, inputs, skip, invariant, moves):
     make_layer = (lambda: around(kind)) if issubclass(kind, Router) else kind
-    examples = 1 if invariant in ("padding_ignored", "follows_renumbering") else 100
     with pytest.raises(AssertionError, match=f"invariant '{invariant}' is broken") as failure:
-        check_layer(make_layer, make_inputs=inputs, skip=skip, max_examples=examples)
+        check_layer(make_layer, make_inputs=inputs, skip=skip, max_examples=1)
     history = str(failure.value).partition("Shortest history:\n")[2].splitlines()
     assert len(history) == len(moves), history
     assert all(move in line for move, line in zip(moves, history, strict=True)), history

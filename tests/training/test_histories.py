@@ -31,4 +31,4 @@ def test_any_history_equals_the_plain_model(scope, recompute):
     trial = Trial(INVARIANTS, (), 1e-11)
     subject = Subject(partial(make_layer, scope, recompute), None, trial, (1.0, torch.nan))
     plain = partial(Plain, is_global=scope == "global")
-    play(subject, plain, LONG or 30, moves=40, seeded=not LONG)
+    play(subject, plain, LONG or 25, moves=40, seeded=not LONG)

@@ -18,8 +18,8 @@ OPTIONS += [{"ns_steps": 2, "ns_coefficients": (1.5, -0.5, 0.0), "momentum": 0.5
 
 def matrices(name, tensor, gated=True, interleaved=False, transposed=False):
     """Views ``[out, in]``, as separate ``nn.Linear``s would hold them."""
-    if tensor.dim() == 2:
-        return [tensor]
+    if name.endswith("weight"):
+        return [tensor] if tensor.dim() == 2 else list(tensor)
     whole = [m.T if transposed and "adapter" not in name else m for m in tensor]
     if not (gated and name.endswith(("up_proj", "in_b"))):
         return whole
@@ -32,7 +32,7 @@ def check_against_torch(model, layout, options):
     def split(get):
         return [m.clone() for n, p in named.items() for m in matrices(n, get(p), **layout)]
 
-    theirs = [nn.Parameter(m.contiguous()) for m in split(torch.detach)]
+    theirs, first = [nn.Parameter(m.contiguous()) for m in split(torch.detach)], split(torch.detach)
     optimizers = (
         Muon(named.items(), model=model, lr=0.1, **options),
         torch.optim.Muon(theirs, 0.1, **options),
@@ -44,7 +44,12 @@ def check_against_torch(model, layout, options):
             matrix.grad = grad.contiguous()
         for optimizer in optimizers:
             optimizer.step()
-        assert_close(split(torch.detach), [matrix.detach() for matrix in theirs])
+        # Both iterate in bf16, where a batched product can round a sum the other way. A matrix that
+        # is cut, joined or scaled wrongly is off by a tenth or more.
+        for ours, matrix, start in zip(split(torch.detach), theirs, first, strict=True):
+            assert (ours - matrix).norm() < 4 * torch.finfo(torch.bfloat16).eps * (
+                matrix - start
+            ).norm()
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
