@@ -84,7 +84,8 @@ def balance_loss(
             raise ValueError("sequence_ids separates sequences, so it needs per_sequence=True")
         checks.check_sequence_ids(sequence_ids, "logits", logits)
     if counts is None and sequence_ids is not None:
-        return _packed_balance_loss(logits, indices, score, mask, sequence_ids)
+        slopes = sequence_slopes(indices, num_experts, mask, sequence_ids, logits.dtype)
+        return (slopes * normalized_scores(forbid_padding(logits, mask), score)).sum()
     if counts is None:
         counts = count_rows(indices.flatten(-2 if per_sequence else 0), num_experts)
     elif per_sequence:
@@ -192,22 +193,30 @@ def shares(counts: Tensor, dtype: torch.dtype) -> Tensor:
     return counts / total.masked_fill(total == 0, 1)
 
 
-def _packed_balance_loss(
-    logits: Tensor, indices: Tensor, score: str, mask: Tensor | None, sequence_ids: Tensor
+def sequence_slopes(
+    indices: Tensor,
+    num_experts: int,
+    mask: Tensor | None,
+    sequence_ids: Tensor,
+    dtype: torch.dtype,
+    wanted: slice = slice(None),
 ) -> Tensor:
-    """As a sum over tokens, so that only integers are scattered and no shape depends on a value."""
-    num_experts, ids = logits.shape[-1], sequence_ids.contiguous()
+    """``[..., wanted tokens, experts]``: the per-sequence loss's factor on each normalised score.
+
+    As a sum over tokens, that loss scatters only integers, and no shape depends on a value.
+    """
+    ids, shape = sequence_ids.contiguous(), (*indices.shape[:-1], num_experts)
     # A sequence's number is where it would start in the sorted row.
     numbers = torch.searchsorted(ids.sort().values, ids)
     real = torch.ones_like(numbers) if mask is None else mask.long()
     lengths = barrier(torch.zeros_like(numbers).scatter_add(-1, numbers, real))
     places = (numbers[..., None] * num_experts + indices.clamp(min=0)).flatten(-2)
-    counts = torch.zeros_like(logits, dtype=torch.int64).flatten(-2)
+    counts = numbers.new_zeros(shape).flatten(-2)
     counts = barrier(counts.scatter_add(-1, places, (indices >= 0).long().flatten(-2)))
-    loads = shares(counts.view(logits.shape), logits.dtype) / lengths.clamp(min=1)[..., None]
-    slopes = loads.gather(-2, numbers[..., None].expand_as(logits))
-    probs = normalized_scores(forbid_padding(logits, mask), score)
-    return num_experts * (slopes * probs).sum() / _at_least_one(lengths)
+    loads = shares(counts.view(shape), dtype) / lengths.clamp(min=1)[..., None]
+    rows = numbers[..., wanted, None]
+    slopes = loads.gather(-2, rows.expand(*rows.shape[:-1], num_experts))
+    return num_experts * slopes / _at_least_one(lengths)
 
 
 def _widened(counts: Tensor) -> Tensor:

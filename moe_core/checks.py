@@ -37,6 +37,15 @@ def is_surely_false(flags: Tensor) -> bool:
     return is_readable(flags) and not flags.any()
 
 
+def is_known(condition: bool) -> bool:
+    """A condition on sizes; False where a compiled graph has them from values, and cannot tell."""
+    if not torch.compiler.is_compiling():
+        return bool(condition)
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(condition)
+
+
 @contextmanager
 def named_as(**names: str) -> Iterator[None]:
     """Make errors about an inner call's arguments use the names that the caller wrote."""

@@ -72,7 +72,8 @@ def permute(
     checks.check_floating("x", x)
     _check_permutation(permutation, "x", x)
     tokens, num_slots = math.prod(x.shape[:-1]), permutation.order.shape[0]
-    if num_slots % max(tokens, 1) or (num_slots and not tokens):
+    no_tokens = checks.is_known(tokens == 0)
+    if checks.is_known(num_slots != 0 if no_tokens else num_slots % max(tokens, 1) != 0):
         raise ValueError(f"x has {tokens} tokens, which do not divide the {num_slots} sorted slots")
     if capacity is not None and max_rows is not None:
         raise ValueError(f"got capacity={capacity} and max_rows={max_rows}; pass only one")
@@ -80,7 +81,7 @@ def permute(
         checks.check_int("max_rows", max_rows, 0)
         check_rows_fit(permutation.counts, max_rows)
     slots = _slot_of_row(permutation, capacity, max_rows)
-    source = slots // (num_slots // tokens) if num_slots else slots + tokens
+    source = torch.where(slots < num_slots, slots // max(num_slots // max(tokens, 1), 1), tokens)
     rows = gather_rows(x.reshape(tokens, x.shape[-1]), source.flatten())
     return rows.reshape(*slots.shape, x.shape[-1])
 

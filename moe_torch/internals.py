@@ -3,12 +3,17 @@
 ``tests/test_internals.py`` tests them, and finds any that is added elsewhere.
 """
 
+import gc
 import inspect
+import itertools
+import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from types import FrameType
 from typing import Any, NamedTuple, Self
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
@@ -25,6 +30,11 @@ Cast = Callable[[Tensor], Tensor]
 def in_backward() -> bool:
     """Whether a backward pass is running on this thread."""
     return torch._C._current_graph_task_id() != -1
+
+
+def keeps_graph() -> bool:
+    """Whether the running backward pass was asked to ``retain_graph``."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -167,8 +177,8 @@ def running_calls(modules: set[nn.Module]) -> list[Call]:
     ]
 
 
-def _frames() -> Iterator[FrameType]:
-    frame = inspect.currentframe()
+def _frames(top: FrameType | None = None) -> Iterator[FrameType]:
+    frame = top or inspect.currentframe()
     while frame is not None:
         yield frame
         frame = frame.f_back
@@ -255,6 +265,33 @@ def with_side_effects(function: Callable[..., None], *args: Any) -> None:
         )
     else:
         function(*args)
+
+
+def unknown_size() -> Any:
+    """In a fake operator, a size that depends on values.
+
+    ``new_dynamic_size`` refuses without ``fullgraph=True``, and a checkpoint around the break would
+    then not be compiled at all.
+    """
+    return torch._library.fake_impl.allocate_size(torch.library.get_ctx()._shape_env)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def needs_one_graph() -> bool:
+    """While compiling, whether a break here is an error, or would leave a checkpoint uncompiled."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    tracer = InstructionTranslator.current_tx()
+    return bool(tracer.one_graph or not tracer.output.is_root_tracer())
+
+
+def assume(holds: bool) -> None:
+    """Tell the compiler a fact about sizes that depend on values."""
+    torch._check(holds)
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch._subclasses.FakeTensor)
 
 
 def version_of(tensor: Tensor) -> int:
@@ -369,6 +406,43 @@ def fsdp_holds_gradients(unit: Any) -> bool:
     )
 
 
+def move_fsdp_hooks(unit: Any, host: nn.Module) -> None:
+    """Gather and reduce an ``FSDPModule`` around the calls of ``host``, which holds it.
+
+    Its hooks would break a graph that ``host`` is compiled to. Call this before sharding ``host``.
+    """
+    state = unit._get_fsdp_state()
+    state._pre_forward_hook_handle.remove()
+    state._post_forward_hook_handle.remove()
+    host.register_forward_pre_hook(state._pre_forward, with_kwargs=True)
+    host.register_forward_hook(state._post_forward)
+
+
+def unscale_mixed_gradients() -> None:
+    """Let ``GradScaler`` take plain tensors beside ``DTensor``s, and those of several meshes.
+
+    It hands all to one operator, which raises for a mix, and reduces over the first mesh alone.
+    """
+    from torch.distributed.tensor import DTensor
+
+    operator = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
+    handlers: Any = DTensor._op_dispatcher._custom_op_handlers
+    if (torchs := handlers[operator]).__module__ == __name__:
+        return
+
+    def by_mesh(call: Any, args: Any, kwargs: Any) -> None:
+        lists: dict[Any, list[Tensor]] = {None: []}
+        for grad in args[0]:
+            key = (grad.device_mesh, grad.placements) if isinstance(grad, DTensor) else None
+            lists.setdefault(key, []).append(grad)
+        if plain := lists.pop(None):
+            call(plain, *args[1:], **kwargs)
+        for grads in lists.values():
+            torchs(call, (grads, *args[1:]), kwargs)
+
+    handlers[operator] = by_mesh
+
+
 def flatten_mesh(mesh: Any, name: str) -> Any:
     """A ``DeviceMesh``'s dimensions as one that stays related to its root, as FSDP requires."""
     return mesh._flatten(name)
@@ -377,3 +451,90 @@ def flatten_mesh(mesh: Any, name: str) -> Any:
 def join_meshes(meshes: list[Any]) -> Any:
     """Submeshes of one root as the dimensions of a new one. Indexing cannot mix in a flat one."""
     return type(meshes[0])._concatenate(meshes)
+
+
+# Functional collectives, which compile. Their module is private, and wraps results in a subclass.
+
+
+def all_to_all(rows: Tensor, send_counts: list[int], recv_counts: list[int], group: str) -> Tensor:
+    operator = torch.ops._c10d_functional.all_to_all_single.default
+    result: Tensor = operator(rows.contiguous(), recv_counts, send_counts, group)
+    return result
+
+
+def all_gather(rows: Tensor, ranks: int, group: str) -> Tensor:
+    operator = torch.ops._c10d_functional.all_gather_into_tensor.default
+    result: Tensor = operator(rows.contiguous(), ranks, group)
+    return result
+
+
+def reduce_scatter(rows: Tensor, ranks: int, group: str) -> Tensor:
+    operator = torch.ops._c10d_functional.reduce_scatter_tensor.default
+    result: Tensor = operator(rows.contiguous(), "sum", ranks, group)
+    return result
+
+
+def wait_for(result: Tensor) -> Tensor:
+    """The result of one of the three, once it can be read."""
+    ready: Tensor = torch.ops._c10d_functional.wait_tensor.default(result)
+    return ready
+
+
+def abandon(result: Tensor) -> None:
+    """Wait for a result that nothing will read, unseen by any mode that counts operators."""
+    if not is_fake(result):
+        with torch._C._DisableTorchDispatch():
+            wait_for(result)
+
+
+def collectives() -> list[Any]:
+    """The operators of the three."""
+    names = ("all_to_all_single", "all_gather_into_tensor", "reduce_scatter_tensor")
+    return [getattr(torch.ops._c10d_functional, name).default for name in names]
+
+
+def group_named(name: str) -> dist.ProcessGroup:
+    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined, arg-type]
+
+
+def moves_nothing(name: str) -> bool:
+    """Whether a group is the fake one, whose results hold no other rank's values."""
+    return "fake" in dist.get_backend(group_named(name))
+
+
+# Pipeline schedules, which tell a stage's module nothing about themselves.
+
+
+class Pipeline(NamedTuple):
+    ranks: int
+    splits_backward: bool
+    infers_shapes: bool  # This pass is no microbatch.
+
+
+def running_pipeline() -> Pipeline | None:
+    """The schedule that is running this code."""
+    if (module := sys.modules.get("torch.distributed.pipelining.schedules")) is None:
+        return None
+    # Backward on a GPU has a thread of its own.
+    is_aside = in_backward() and threading.current_thread() is not threading.main_thread()
+    infers = False
+    for frame in itertools.chain(_frames(), _frames(_main_frame()) if is_aside else ()):
+        name = frame.f_code.co_name
+        infers |= name in ("_prepare_forward_infra", "_prepare_backward_infra")
+        if name == "_step_microbatches" and frame.f_globals is vars(module):
+            schedule = frame.f_locals["self"]
+            stage = schedule._stage if hasattr(schedule, "_stage") else schedule._stages[0]
+            actions = (getattr(schedule, "pipeline_order", None) or {}).get(stage.group_rank, ())
+            splits = any(a and a.computation_type == module.BACKWARD_WEIGHT for a in actions)
+            return Pipeline(stage.group_size, splits, infers)
+    return None
+
+
+def _main_frame() -> FrameType | None:
+    collects = gc.isenabled()
+    gc.disable()  # In Python 3.11 a collection can start while this call holds the threads' lock.
+    try:
+        return sys._current_frames().get(threading.main_thread().ident or 0)
+    finally:
+        if collects:
+            gc.enable()

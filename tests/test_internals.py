@@ -240,3 +240,33 @@ def ddp_fsdp_and_meshes():
 def test_ddp_fsdp_and_meshes():
     with Pool(1, "fake") as pool:
         pool.run(ddp_fsdp_and_meshes)
+
+
+def test_a_pass_knows_whether_its_graph_is_kept():
+    seen = []
+    y = Probe.apply(lambda _: seen.append(internals.keeps_graph()), leaf())
+    y.backward(retain_graph=True)
+    y.backward()
+    assert seen == [True, False]
+
+
+def test_an_assertion_on_the_device_has_its_message():
+    internals.assert_on_device(torch.tensor(True), "unseen")
+    with pytest.raises(RuntimeError, match="a reason"):
+        internals.assert_on_device(torch.tensor(False), "a reason")
+
+
+def test_a_compiled_checkpoint_can_change_state_and_undo_it():
+    state = nn.Module()
+    state.factor = 1
+
+    def doubled(x):
+        internals.with_side_effects(lambda: setattr(state, "factor", x.new_full((), 2)))
+        y = x.sin() * state.factor
+        internals.with_side_effects(lambda: setattr(state, "factor", 1))
+        return y
+
+    call = torch.compile(
+        lambda x: checkpoint(doubled, x, use_reentrant=False), backend="eager", fullgraph=True
+    )
+    assert (call(leaf()), state.factor) == (2 * leaf().sin(), 1)

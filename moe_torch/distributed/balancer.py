@@ -1,6 +1,7 @@
 """``LoadBalancer``: evening out the ranks' work by renumbering experts."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from moe_torch.distributed.fully_sharded import holds_back_gradients
 from moe_torch.distributed.layout import Layout
 from moe_torch.distributed.optimizer_state import Optimizers, as_list, is_scalar
 from moe_torch.distributed.replicas import group_of, reshard
+from moe_torch.layers.dispatch import as_one_model, is_pipeline_stage
 from moe_torch.layers.initialization import box_at, local_part
 from moe_torch.layers.ledger import Window
 from moe_torch.layers.policy import GateOwner, RoutingPolicy
@@ -61,7 +63,8 @@ class LoadBalancer:
     permute.
 
     Args:
-        model: After ``parallelize`` with ``expert_dims``, and without adapters.
+        model: After ``parallelize`` with ``expert_dims``, and without adapters. Can be a list of
+            this rank's pipeline stages.
         optimizer: The optimizer, or all of them, that train the experts and routers; None if
             nothing does. Its state must be single numbers, or shaped like the parameter.
         tolerance: As in ``moe_core.plan_placement``, like ``beam_width`` and
@@ -76,7 +79,7 @@ class LoadBalancer:
 
     def __init__(
         self,
-        model: nn.Module,
+        model: nn.Module | Sequence[nn.Module],
         optimizer: Optimizers,
         *,
         tolerance: float = 0.1,
@@ -86,7 +89,7 @@ class LoadBalancer:
         checks.check_number("tolerance", tolerance, 0)
         checks.check_int("beam_width", beam_width)
         checks.check_number("group_swap_factor", group_swap_factor, 0)
-        self._model = model
+        self._model = as_one_model(model)
         self._optimizers = as_list(optimizer)
         self._options: dict[str, Any] = {"tolerance": tolerance, "beam_width": beam_width}
         self._options["group_swap_factor"] = group_swap_factor
@@ -155,7 +158,8 @@ class LoadBalancer:
             dispatcher = layer._dispatcher if isinstance(layer, SparseMLP) else None
             if isinstance(dispatcher, ParallelDispatcher) and dispatcher.layout.experts is not None:
                 layers[name] = self._describe(name or "model", layer, dispatcher.layout)
-        if not any(layer.ranks > 1 for layer in layers.values()):
+        is_dense_stage = not layers and is_pipeline_stage(model)
+        if not (is_dense_stage or any(layer.ranks > 1 for layer in layers.values())):
             raise ValueError(
                 "model has no experts on different ranks, so there is nothing to balance; call "
                 "parallelize with expert_dims of more than one rank"

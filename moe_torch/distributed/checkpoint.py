@@ -4,7 +4,8 @@ import io
 import os
 import pickle
 import warnings
-from collections.abc import Mapping
+import zlib
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,26 +14,29 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from moe_torch.distributed import buffers, optimizer_state, storage
-from moe_torch.distributed.agreement import check_same, together
-from moe_torch.distributed.dispatcher import ParallelDispatcher
-from moe_torch.distributed.model_state import View
+from moe_torch.distributed.agreement import check_same, gather, together
+from moe_torch.distributed.model_state import KEEP_NAMES, Stage, View
 from moe_torch.distributed.optimizer_state import Optimizers
 from moe_torch.distributed.replicas import group_of
-from moe_torch.distributed.settings import differences, settings_of
+from moe_torch.distributed.settings import differences
+from moe_torch.distributed.sharding import layout_of
 from moe_torch.distributed.storage import Pieces, pieces_of
+from moe_torch.layers.dispatch import LocalDispatcher, as_one_model
 from moe_torch.layers.ledger import Ledger, Window
 from moe_torch.layers.policy import RoutingPolicy
 
 # The counts that steer training. Statistics are each rank's own, and start afresh.
 _WINDOWS = [Window.BIAS, Window.BALANCER]
+_SAMPLE = 1024
 
 
 def save_checkpoint(
     path: str | os.PathLike[str],
-    model: nn.Module,
+    model: nn.Module | Sequence[nn.Module],
     optimizer: Optimizers = None,
     *,
     extra: Mapping[str, Any] | None = None,
+    group: dist.ProcessGroup | None = None,
 ) -> None:
     """Save a training run to the directory ``path``, on one process or on many.
 
@@ -42,10 +46,12 @@ def save_checkpoint(
 
     Args:
         path: On a file system that all ranks share.
-        model: With or without its ``ddp`` or ``torch.compile`` wrapper.
+        model: With or without its ``ddp`` or ``torch.compile`` wrapper. In a pipeline, this rank's
+            stage or a list of them, with the names that their layers have in the whole model.
         optimizer: One or a list. State and settings are stored by the parameters' names.
         extra: Small state, such as the step and a scheduler's ``state_dict()``: numbers, strings,
             tensors, and lists, tuples and dicts of them. The first rank's is kept.
+        group: The ranks that call this, if ``model`` is not parallelized. Default: all.
 
     Example:
         >>> import tempfile
@@ -55,33 +61,45 @@ def save_checkpoint(
         ...     load_checkpoint(path, SparseMLP(4, 16, 32))
         {'step': 7}
     """
-    group = group_of(model)
-    with together(group):
+    whole, peers = _groups(model, group)
+    with together(whole):
         if extra is not None and not isinstance(extra, Mapping):
             raise TypeError(f"extra must be a dict, got {type(extra).__name__}")
         view, directory = View(model), Path(path)
         tensors = view.pieces()
-        state: dict[str, Any] = {"extra": dict(extra or {}), "objects": view.objects}
-        state |= optimizer_state.describe(optimizer_state.as_list(optimizer), view, tensors)
-        for name, value in state.items():
+        samples = _samples(view, tensors)
+        described = optimizer_state.describe(optimizer_state.as_list(optimizer), view, tensors)
+        checked = {"extra": dict(extra or {}), "objects": view.objects, "optimizer": described}
+        for name, value in checked.items():
             _check_loadable(name, value)
-        state["settings"] = settings_of(view.modules)
-        state["numbering"] = {name: ledger.numbering for name, ledger in view.ledgers.items()}
-    check_same({"path": str(directory)} | {k: str(v.shape) for k, v in tensors.items()}, group)
-    state["counts"] = {
-        name: ledger.dispatcher.sum_counts(ledger.counts[_WINDOWS]).cpu()
+    check_same({"path": str(directory)}, whole)
+    with together(whole if whole is not peers else None):
+        check_same({key: str(pieces.shape) for key, pieces in tensors.items()}, peers)
+    _check_copies(gather(samples, whole))
+    own: dict[str, Any] = {"objects": view.objects, "settings": view.settings}
+    own["numbering"] = {name: ledger.numbering for name, ledger in view.ledgers.items()}
+    own["counts"] = {
+        name: _summed(ledger, ledger.counts[_WINDOWS], group)
         for name, ledger in view.ledgers.items()
     }
-    state["histograms"] = _histograms(view)
-    shared = buffers.replicated(view.buffers, group)
-    state["buffers"] = {name: buffer.attributes for name, buffer in shared.items()}
+    own["histograms"] = _histograms(view, group)
+    found = {name: buffer for stage in view.stages for name, buffer in stage.buffers.items()}
+    shared = buffers.replicated(found, peers)
+    own["buffers"] = {name: buffer.attributes for name, buffer in shared.items()}
     tensors |= {f"buffer.{name}": pieces_of(buffer.tensor) for name, buffer in shared.items()}
-    storage.write(directory, tensors, state, group)
+    stages = _of_each_stage((own, described), whole, peers)
+    state = {key: {k: v for each, _ in stages for k, v in each[key].items()} for key in own}
+    state |= optimizer_state.as_stored([each for _, optimizers in stages for each in optimizers])
+    storage.write(directory, tensors, state | {"extra": checked["extra"]}, whole)
 
 
 @torch.no_grad()
 def load_checkpoint(
-    path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers = None
+    path: str | os.PathLike[str],
+    model: nn.Module | Sequence[nn.Module],
+    optimizer: Optimizers = None,
+    *,
+    group: dist.ProcessGroup | None = None,
 ) -> dict[str, Any]:
     """Load what ``save_checkpoint`` wrote, in whatever layout, and return its ``extra``.
 
@@ -91,60 +109,117 @@ def load_checkpoint(
 
     Args:
         path: The directory.
-        model: After ``parallelize`` and ``fsdp``, and not on the meta device.
-        optimizer: Of the class that was saved, or a list in the saved order. Gets the saved
+        model: After ``parallelize`` and ``fsdp``, and not on the meta device. Can be a list of
+            this rank's pipeline stages.
+        optimizer: One or a list, with each parameter in the class that trained it. Gets the saved
             state and settings.
+        group: As in ``save_checkpoint``.
 
     Raises:
         FileNotFoundError: If no save in ``path`` was ever finished.
         ValueError: If the checkpoint is damaged, or of another model or optimizer. Every rank
             raises it, before anything is changed.
     """
-    group = group_of(model)
-    with together(group):
-        view, reader = View(model), storage.Reader(Path(path))
-        tensors = view.pieces()
-        _check_model(path, view, tensors, reader)
+    whole, peers = _groups(model, group)
+    with together(whole):
+        view = View(model)
+    keys = set().union(*_of_each_stage(view.keys, whole, peers))
+    with together(whole):
+        reader, tensors = storage.Reader(Path(path)), view.pieces()
+        _check_model(path, keys, tensors, reader)
         optimizers = optimizer_state.as_list(optimizer)
         restored = optimizer_state.prepare(optimizers, view, tensors, reader)
         reader.verify(tensors)
-        values, doubtful = _read_buffers(view, reader)
-        _warn_of_changes(path, view, reader, doubtful)
-    with together(group):
+        plans = [_read_buffers(stage, reader) for stage in view.stages]
+        _warn_of_changes(path, view, reader, [name for _, doubtful in plans for name in doubtful])
+    with together(whole):
         reader.fill(tensors)
-    for name, value in values.items():
-        view.buffers[name].restore(value)
-    if objects := {view.keys[name]: value for name, value in reader.state["objects"].items()}:
-        view.model.load_state_dict(objects, strict=False)
+    for stage, (values, _) in zip(view.stages, plans, strict=True):
+        for name, value in values.items():
+            stage.buffers[name].restore(value)
+        if objects := {stage.keys[name]: reader.state["objects"][name] for name in stage.objects}:
+            stage.model.load_state_dict(objects, strict=False)
     for each, state in zip(optimizers, restored, strict=True):
         optimizer_state.restore(each, state, view, reader)
     for name, ledger in view.ledgers.items():
         ledger.reset_parameters()
         # Format version 1 does not say whether the saved experts had been renumbered.
         ledger.numbering = reader.state.get("numbering", {}).get(name, ledger.numbering + 1)
-        if name in reader.state["counts"] and _has_first_batch(ledger):
+        if name in reader.state["counts"] and _has_first_batch(ledger, group):
             ledger.counts[_WINDOWS] = reader.state["counts"][name].to(ledger.counts.device)
             ledger.histogram = reader.state.get("histograms", {}).get(name)
     return dict(reader.state["extra"])
 
 
-def _histograms(view: View) -> dict[str, Tensor]:
-    """The quantile rule's, by the name of their ledger, if the save falls inside a step."""
+def _groups(model: Any, group: dist.ProcessGroup | None) -> tuple[Any, Any]:
+    """All ranks that take part, and those that hold the same layers as this one."""
+    model = as_one_model(model)
+    layout = layout_of(model)
+    if group is not None and layout is not None:
+        raise ValueError("a parallelized model saves and loads on its mesh; leave group out")
+    peers = group or group_of(model)
+    return peers if layout is None or layout.pipeline is None else layout.whole.get_group(), peers
+
+
+def _of_each_stage(value: Any, whole: Any, peers: Any) -> list[Any]:
+    """The ``value`` of the first rank of each set of ``peers``."""
+    if whole is peers:
+        return [value]
+    return [
+        each for each in gather(value if peers.rank() == 0 else None, whole) if each is not None
+    ]
+
+
+def _samples(view: View, tensors: dict[str, Pieces]) -> dict[tuple[Any, ...], int]:
+    """A checksum of some elements of each part of a parameter, by its name and place."""
     found = {}
-    for name, policy in view.modules.items():
-        if isinstance(policy, RoutingPolicy) and policy.rules.bias_rule == "quantile":
-            total = policy.ledger.dispatcher.sum_counts(policy.ledger.current_histogram())
-            if total.any():
-                found[f"{name}.ledger"] = total.cpu()
+    for name in view.names.values():
+        for offsets, part in getattr(tensors.get(f"model.{name}"), "parts", {}).items():
+            while part.dim() > 1 and part.numel() > _SAMPLE:
+                part = part[len(part) // 2]
+            sample = part.flatten()[:_SAMPLE].cpu().contiguous()
+            found[name, *offsets] = zlib.crc32(sample.view(torch.uint8).numpy().data)
     return found
 
 
-def _check_model(path: Any, view: View, tensors: dict[str, Pieces], reader: storage.Reader) -> None:
+def _check_copies(ranks: list[dict[tuple[Any, ...], int]]) -> None:
+    """Only one copy of a part is written, so all must be the same."""
+    first: dict[tuple[Any, ...], tuple[int, int]] = {}
+    for rank, samples in enumerate(ranks):
+        for key, sample in samples.items():
+            other, expected = first.setdefault(key, (rank, sample))
+            if sample != expected:
+                raise ValueError(
+                    f"ranks {other} and {rank} hold different values of {key[0]}, and only one "
+                    "would be saved. If they are replicas, call sync_parameters; if they are "
+                    f"pipeline stages, {KEEP_NAMES}, or give each its own path and group"
+                )
+
+
+def _summed(ledger: Ledger, counts: Tensor, group: dist.ProcessGroup | None) -> Tensor:
+    dispatcher = ledger.dispatcher if group is None else LocalDispatcher([group])
+    return dispatcher.sum_counts(counts).cpu()
+
+
+def _histograms(view: View, group: dist.ProcessGroup | None) -> dict[str, Tensor]:
+    """The quantile rule's, by the name of their ledger, if the save falls inside a step."""
+    found = {}
+    for name, policy in (item for stage in view.stages for item in stage.modules.items()):
+        if isinstance(policy, RoutingPolicy) and policy.rules.bias_rule == "quantile":
+            total = _summed(policy.ledger, policy.ledger.current_histogram(), group)
+            if total.any():
+                found[f"{name}.ledger"] = total
+    return found
+
+
+def _check_model(
+    path: Any, keys: set[str], tensors: dict[str, Pieces], reader: storage.Reader
+) -> None:
     saved = {k.removeprefix("model.") for k in reader.tensors if k.startswith("model.")}
     saved |= set(reader.state["objects"])
-    if missing := sorted(set(view.keys) - saved):
+    if missing := sorted(keys - saved):
         raise ValueError(f"{path} is of another model: it lacks {_some(missing)}")
-    if unknown := sorted(saved - set(view.keys)):
+    if unknown := sorted(saved - keys):
         raise ValueError(f"{path} is of another model: this one lacks {_some(unknown)}")
     for key, pieces in tensors.items():
         if (size := reader.tensors[key].size) != pieces.shape:
@@ -154,23 +229,23 @@ def _check_model(path: Any, view: View, tensors: dict[str, Pieces], reader: stor
             )
 
 
-def _read_buffers(view: View, reader: storage.Reader) -> tuple[dict[str, Tensor], list[str]]:
+def _read_buffers(stage: Stage, reader: storage.Reader) -> tuple[dict[str, Tensor], list[str]]:
     """The values to give to non-persistent buffers, and the names of those that may be wrong."""
     values = {}
-    for name, buffer in view.buffers.items():
+    for name, buffer in stage.buffers.items():
         saved = reader.tensors.get(f"buffer.{name}")
         if saved is not None and saved.size == buffer.tensor.shape:
             values[name] = torch.empty(saved.size, dtype=saved.properties.dtype, device="cpu")
     if pieces := {f"buffer.{name}": pieces_of(value) for name, value in values.items()}:
         reader.verify(pieces)
         reader.fill(pieces)
-    restored, doubtful = buffers.plan(view.buffers, values, reader.state.get("buffers", {}))
+    restored, doubtful = buffers.plan(stage.buffers, values, reader.state.get("buffers", {}))
     return {name: values[name] for name in restored}, doubtful
 
 
 def _warn_of_changes(path: Any, view: View, reader: storage.Reader, doubtful: list[str]) -> None:
     caller = 4  # Beyond load_checkpoint and its decorator.
-    if changes := differences(reader.state.get("settings", {}), settings_of(view.modules)):
+    if changes := differences(reader.state.get("settings", {}), view.settings):
         warnings.warn(
             f"the model will not compute what the one in {path} did: it has {'; '.join(changes)}",
             stacklevel=caller,
@@ -200,9 +275,7 @@ def _check_loadable(name: str, value: Any) -> None:
         ) from error
 
 
-def _has_first_batch(ledger: Ledger) -> bool:
+def _has_first_batch(ledger: Ledger, group: dist.ProcessGroup | None) -> bool:
     """The saved counts are a sum over batches, so only one batch may take them back."""
-    if isinstance(ledger.dispatcher, ParallelDispatcher):
-        batches = ledger.dispatcher.layout.batches
-        return batches is None or batches.get_local_rank() == 0
-    return not dist.is_initialized() or dist.get_rank() == 0
+    dispatcher = ledger.dispatcher if group is None else LocalDispatcher([group])
+    return all(each.rank() == 0 for each in dispatcher.batch_groups())

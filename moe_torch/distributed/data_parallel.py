@@ -14,14 +14,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 from moe_torch import internals
 from moe_torch.distributed.layout import Layout
-from moe_torch.distributed.replicas import sync_parameters
-from moe_torch.distributed.sharding import layout_of, sharded_experts
+from moe_torch.distributed.replicas import confine, mesh_over, sync_parameters
+from moe_torch.distributed.sharding import ExpertSharding, layout_of, sharded_experts
 from moe_torch.layers.experts import MLPExperts
 from moe_torch.layers.initialization import local_part
 from moe_torch.layers.quantization import check_in_memory
 
 # The attribute by which a layer knows our wrapper from a plain one.
 REDUCER = "_expert_reducer"
+_SYNCED = "_moe_torch_synced"
 _UNSUPPORTED = ("device_mesh", "mixed_precision", "delay_all_reduce_named_params")
 
 
@@ -43,28 +44,35 @@ def ddp(model: nn.Module, **kwargs: Any) -> DistributedDataParallel:
     layout = layout_of(model)
     if layout is None:
         check_not_offloaded(model)
-        return DistributedDataParallel(model, **kwargs)
+        wrapper: Any = DistributedDataParallel(model, **kwargs)
+        if (group := kwargs.get("process_group")) is not None:
+            confine(model, mesh_over(group))
+        _follow_schedules(wrapper)
+        return wrapper  # type: ignore[no-any-return]
     found = sharded_experts(model).values()
     sharded = {p for experts, _ in found for p in experts.parameters()}
     _check(model, layout, sharded, kwargs)
     skipping = bool(kwargs.get("find_unused_parameters"))
     if kwargs.get("process_group") is None:
         kwargs["process_group"] = layout.everyone.get_group()
-        if skipping:  # Buckets then fill at other times on each rank, and would cross the tokens.
-            ranks = layout.everyone.mesh.tolist()
-            kwargs["process_group"] = dist.new_group(ranks, use_local_synchronization=True)
     if kwargs.get("init_sync", True):
         sync_parameters(model)
     hide_experts(model)
-    dense = any(p.requires_grad and p not in sharded for p in model.parameters())
-    wrapper: Any = DistributedDataParallel(model, **kwargs) if dense else _OnlyExperts(model)
+    dense = [p for p in model.parameters() if p.requires_grad and p not in sharded]
     groups = {
         parameter: replicas.get_group()
         for experts, sharding in found
         for parameter in experts.parameters()
         if parameter.requires_grad and (replicas := sharding.layout.replicas) is not None
     }
+    if dense and skipping:
+        wrapper = _ReducingAtEnd(model, **kwargs)
+        groups |= dict.fromkeys(dense, kwargs["process_group"])
+    else:
+        wrapper = DistributedDataParallel(model, **kwargs) if dense else _OnlyExperts(model)
     setattr(wrapper, REDUCER, _Reducer(wrapper, groups, at_end=skipping or not dense))
+    _follow_schedules(wrapper)
+    internals.unscale_mixed_gradients()
     for _, sharding in found:
         sharding.wrapper = "ddp"
         weakref.finalize(wrapper, setattr, sharding, "wrapper", None)
@@ -76,6 +84,46 @@ def hide_experts(model: nn.Module) -> None:
     sharded = {p for experts, _ in sharded_experts(model).values() for p in experts.parameters()}
     named = model.named_parameters(remove_duplicate=False)
     internals.hide_from_ddp(model, (name for name, p in named if p in sharded))
+
+
+def check_wrapper(parts: list[nn.Module], sharding: ExpertSharding) -> None:
+    """In a forward, refuse torch's own, which would not reduce the gradients as they must be."""
+    active = internals.active_ddp()
+    if active is not None and not hasattr(active, REDUCER):
+        raise ValueError(
+            "DistributedDataParallel does not reduce sharded experts; wrap the model with "
+            "moe_torch.distributed.ddp instead"
+        )
+    if sharding.wrapper != "fsdp" and any(map(internals.is_fsdp_managed, parts)):
+        raise ValueError(
+            "fully_shard would not average over the ranks that share the experts; shard the model "
+            "with moe_torch.distributed.fsdp instead"
+        )
+
+
+def _follow_schedules(wrapper: nn.Module) -> None:
+    wrapper.register_forward_pre_hook(_before_stage)
+    wrapper.register_forward_hook(_after_stage, always_call=True)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _before_stage(wrapper: Any, args: Any) -> None:
+    if (pipeline := internals.running_pipeline()) is None:
+        return
+    if pipeline.splits_backward:
+        raise ValueError(
+            "this schedule sets the weights' gradients past DDP, which would leave them unreduced; "
+            "use fsdp, or a schedule that does not split backward"
+        )
+    if pipeline.infers_shapes:  # Or DDP would take the first microbatch for this pass's backward.
+        vars(wrapper)[_SYNCED] = wrapper.require_backward_grad_sync
+        wrapper.require_backward_grad_sync = False
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _after_stage(wrapper: Any, *_: Any) -> None:
+    if _SYNCED in vars(wrapper):
+        wrapper.require_backward_grad_sync = vars(wrapper).pop(_SYNCED)
 
 
 def check_unwrapped(model: nn.Module) -> None:
@@ -183,6 +231,36 @@ class _Reducer:
                 parameter.grad = torch.zeros_like(parameter)
             if used:
                 self._average(parameter)
+
+
+class _ReducingAtEnd(DistributedDataParallel):
+    """Leaves every reduction to ``_Reducer``.
+
+    With unused parameters, DDP's buckets fill at other times on each rank. Their collectives would
+    then fall between the exchanges in different orders, on which NCCL can deadlock.
+    """
+
+    def __init__(self, module: nn.Module, **kwargs: Any) -> None:
+        super().__init__(module, **kwargs)
+        vars(self)["reducer"] = _Idle(self.reducer)
+
+    def register_comm_hook(self, state: object, hook: Any) -> None:
+        raise ValueError(
+            "a comm hook does not work with find_unused_parameters and sharded experts"
+        )
+
+
+class _Idle:
+    """DDP's reducer, which is never told that a backward pass is coming."""
+
+    def __init__(self, reducer: Any) -> None:
+        self._reducer = reducer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._reducer, name)
+
+    def prepare_for_backward(self, outputs: Any) -> None:
+        pass
 
 
 class _OnlyExperts(nn.Module):

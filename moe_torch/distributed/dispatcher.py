@@ -1,104 +1,217 @@
-"""The ``Dispatcher`` of a parallelized layer: chunks of tokens through a pipeline of stages."""
+"""The ``Dispatcher`` of a parallelized layer: plan, dispatch and combine, a chunk at a time."""
 
 import functools
 from collections.abc import Callable, Generator
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from moe_core import Routing, checks
-from moe_torch.distributed import replicated
-from moe_torch.distributed.dispatch_plan import DispatchPlan, plan_dispatch, plan_stages
-from moe_torch.distributed.exchanges import start, wait
+from moe_torch import internals
+from moe_torch.distributed import headers
+from moe_torch.distributed.data_parallel import check_wrapper
+from moe_torch.distributed.dispatch_plan import (
+    DispatchPlan,
+    plan_by_load,
+    plan_fixed,
+    plan_stages,
+    stage_of,
+)
+from moe_torch.distributed.dtensor_inputs import run_on_pieces
+from moe_torch.distributed.exchanges import Exchange, Slices, Transfer, resized, start, wait
+from moe_torch.distributed.headers import COMPILED, DTYPES, LAYER_BITS, Form
 from moe_torch.distributed.sharding import ExpertSharding
-from moe_torch.layers.dispatch import LocalExperts, Shared
-from moe_torch.layers.experts import MLPExperts
+from moe_torch.layers import registry
+from moe_torch.layers.dispatch import Dispatcher, LocalExperts, MaxRows, Shared
+from moe_torch.layers.policy import RoutingPolicy
 from moe_torch.layers.profiling import stage
+from moe_torch.layers.sparse_mlp import SparseMLP
 from moe_torch.ops.tensors import compute_dtype
-
-# An attribute of the experts, if FSDP shards them: ``scope(function, *tensors)`` runs a function
-# as one forward of theirs, so that all chunks share one all-gather and one reduce-scatter.
-SCOPE = "_as_one_forward"
 
 _start_dispatch, _wait_dispatch = stage("dispatch")(start), stage("dispatch")(wait)
 _start_combine, _wait_combine = stage("combine")(start), stage("combine")(wait)
-_join, _gather = stage("combine")(torch.cat), stage("combine")(replicated.gather)
+
+Steps = Generator[None, None, Tensor]
 
 
-class ParallelDispatcher:
+class ParallelDispatcher(Dispatcher):
     def __init__(
-        self, experts: MLPExperts, sharding: ExpertSharding, kind: str, chunks: int
+        self,
+        layer: SparseMLP,
+        sharding: ExpertSharding,
+        number: int,
+        kind: str,
+        chunks: int,
+        max_tokens: int | None,
     ) -> None:
-        self.experts, self.sharding, self.layout = experts, sharding, sharding.layout
-        self.stages = plan_stages(self.layout, experts.num_experts, kind)
+        layout, experts = sharding.layout, layer.experts
+        self.sharding, self.layout, self.max_tokens = sharding, layout, max_tokens
+        self.num_experts: int = experts.num_experts  # type: ignore[assignment]
+        self.stages = plan_stages(layout, self.num_experts, kind)
         self.chunks = chunks if self.stages else 1
+        dim = layout.replicated_dim
+        self.replicated = None if dim is None else stage_of(layout.mesh[dim], None, True)
+        self.splits_sequences = layout.sequence_dim is not None
+        self._parts, self._number = list(layer.children()), number % 2**LAYER_BITS
+        self._policies = [m for m in layer.modules() if isinstance(m, RoutingPolicy)]
+        self.key = registry.register(self)[1]
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, key=registry.register(self)[1])
+
     def __call__(
         self,
         x: Tensor,
         routing: Routing,
         experts: LocalExperts,
-        max_rows: int | None,
+        max_rows: MaxRows,
         shared: Shared | None,
     ) -> tuple[Tensor, Tensor | None]:
-        overlap = _SharedOverlap(shared)
-        x, weights, plans, sizes = self._prepare(x, routing, max_rows)
-        scope = getattr(self.experts, SCOPE, None)
+        if not torch.compiler.is_compiling():
+            return self._run(x, routing, experts, max_rows, shared)
+        if not internals.needs_one_graph():  # Outside, chunks overlap and a rank can be empty.
+            result: tuple[Tensor, Tensor | None] = self._run_eagerly(
+                x, routing, experts, max_rows, shared
+            )
+            return result
+        if x.shape[0] == 0:  # The compiler would drop the collectives whose results are empty.
+            raise ValueError(headers.NO_TOKENS)
+        return self._run(x, routing, experts, max_rows, shared)
 
-        def run(x: Tensor, weights: Tensor) -> Tensor:
-            compute = experts if scope is None else self._unhooked
-            parts = _split(x, weights, sizes)
-            chunks = [
-                _run_chunk(*part, plan, compute) for part, plan in zip(parts, plans, strict=True)
-            ]
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _run_eagerly(self, *arguments: Any) -> tuple[Tensor, Tensor | None]:
+        return self._run(*arguments)
+
+    def _run(
+        self,
+        x: Tensor,
+        routing: Routing,
+        experts: LocalExperts,
+        max_rows: MaxRows,
+        shared: Shared | None,
+    ) -> tuple[Tensor, Tensor | None]:
+        tokens, overlap = x.shape[0], _SharedOverlap(shared)
+        parts, plans, slices = self.plan(x, routing, max_rows)
+        if torch.compiler.is_compiling():
+            outputs = [_trace_chunk(*part, plans[i], experts) for i, part in enumerate(parts)]
+            overlap.start()
+        else:
+            chunks = [_run_chunk(*part, plans[i], experts) for i, part in enumerate(parts)]
             with self.sharding.casting_once():
                 outputs = _interleave(chunks, overlap.start)
-            return outputs[0] if len(outputs) == 1 else _join(outputs)
-
-        y = run(x, weights) if scope is None else scope(run, x, weights)
-        if (dim := self.layout.replicated_dim) is not None:
-            tokens = len(routing.indices)
-            y = _gather(y, tokens, self.layout.mesh[dim])
-        return y, overlap.finish()
-
-    def sum_counts(self, counts: Tensor) -> Tensor:
-        if self.layout.batches is None:
-            return counts.clone()
-        total = counts.to(self.layout.mesh.device_type, copy=True)
-        dist.all_reduce(total, group=self.layout.batches.get_group())
-        return total.to(counts.device)
+        return self._joined(outputs, slices, tokens), overlap.finish()
 
     @stage("dispatch")
-    def _prepare(
-        self, x: Tensor, routing: Routing, max_rows: int | None
-    ) -> tuple[Tensor, Tensor, list[DispatchPlan], list[int]]:
+    def plan(
+        self, x: Tensor, routing: Routing, max_rows: MaxRows
+    ) -> tuple[list[tuple[Tensor, Tensor]], list[DispatchPlan], Slices | None]:
+        """Each chunk's tokens with their weights, its plan, and this rank's slice of the batch."""
         x = x.to(compute_dtype(x))
         weights = routing.weights.to(checks.wide_dtype(x.dtype))
-        indices = checks.checked_indices(routing.indices, self.experts.num_experts)
-        if (dim := self.layout.replicated_dim) is not None:
-            x, weights, indices = (
-                replicated.take_slice(t, self.layout.mesh[dim]) for t in (x, weights, indices)
-            )
-        sizes = [(len(x) + i) // self.chunks for i in range(self.chunks)]
-        plans, needs = plan_dispatch(self.stages, x, Routing(weights, indices), sizes, max_rows)
-        if needs.x and not x.requires_grad:
-            x = x.detach().requires_grad_()
-        if needs.weights and not weights.requires_grad:
-            weights = weights.detach().requires_grad_()
-        return x, weights, plans, sizes
+        indices = checks.checked_indices(routing.indices, self.num_experts)
+        form = self._describe(x, weights, indices)
+        tokens, limit, slices = x.shape[0], self.max_tokens, None
+        checked = [] if self.replicated is None else [(self.replicated, True)]
+        checked += [] if limit is None else [(each, False) for each in self.stages]
+        for each, same in checked:
+            indices = headers.check(form, tokens, each.group, each.ranks, limit, same, indices)
+        if limit is not None:
+            x, weights = resized(x, limit), resized(weights, limit)
+            indices, tokens = resized(indices + 1, limit) - 1, limit
+        if self.replicated is not None:
+            slices = Slices(*self.replicated[:3], tokens)
+            x, weights = wait(start(x, slices, False)), wait(start(weights, slices, False))
+            indices = slices.begin(indices + 1, False) - 1
+        sizes = [(x.shape[0] + i) // self.chunks for i in range(self.chunks)]
+        plans = [DispatchPlan([], part, max_rows(tokens)) for part in _split(indices, sizes)]
+        needs = 0
+        for each in self.stages:
+            if limit is not None:
+                plans = plan_fixed(each, plans)
+                continue
+            plans, found = plan_by_load(each, plans, form)
+            if found & ~needs and not torch.compiler.is_compiling():
+                needs |= found
+                x, weights = _needing(x, needs & 1), _needing(weights, needs & 2)
+                form = self._describe(x, weights, indices)
+        return list(zip(_split(x, sizes), _split(weights, sizes), strict=True)), plans, slices
 
-    @stage("experts")
-    def _unhooked(self, x: Tensor, routing: Routing, max_rows: int | None) -> Tensor:
-        return self.experts.forward(x, routing, max_rows=max_rows)
+    def completed(self, form: Form) -> Form:
+        check_wrapper(self._parts, self.sharding)
+        rules = [policy.rules for policy in self._policies if policy.training and form.grad_mode]
+        is_global = any(each.balance == "global" for each in rules)
+        joins = self.splits_sequences and any(each.balances_sequences for each in rules)
+        return form._replace(layer=self._number, sums=is_global + 2 * joins)
+
+    def batch_groups(self) -> list[dist.ProcessGroup]:
+        return [] if self.layout.batches is None else [self.layout.batches.get_group()]
+
+    def sequence_group(self) -> dist.ProcessGroup:
+        return self.layout.mesh.get_group(self.layout.sequence_dim)
+
+    def run_on_pieces(self, forward: Any, x: Any, mask: Any, inputs: dict[str, Any]) -> Any:
+        dims = self.layout.sequence_dim, self.layout.replicated_dim
+        return run_on_pieces(forward, x, mask, inputs, dims)
+
+    def _describe(self, x: Tensor, weights: Tensor, indices: Tensor) -> Tensor:
+        learning = torch.is_grad_enabled()
+        needs = int(learning and x.requires_grad) + 2 * int(learning and weights.requires_grad)
+        mode = COMPILED if torch.compiler.is_compiling() else int(self.max_tokens is not None)
+        sizes = (DTYPES.index(x.dtype), x.shape[1], indices.shape[1])
+        return headers.describe(self, Form(needs, mode, *sizes, int(learning)), indices)
+
+    @stage("combine")
+    def _joined(self, outputs: list[Tensor], slices: Slices | None, tokens: int) -> Tensor:
+        y = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        if slices is not None:
+            y = wait(start(y, slices, True))
+        # A copy, as FSDP loses its hook on a view.
+        return y if self.max_tokens is None else resized(y, tokens).clone()
 
 
-@stage("dispatch")
-def _split(x: Tensor, weights: Tensor, sizes: list[int]) -> list[tuple[Tensor, Tensor]]:
-    if len(sizes) == 1:
-        return [(x, weights)]
-    return list(zip(x.split(sizes), weights.split(sizes), strict=True))
+def dispatch(x: Tensor, weights: Tensor, exchange: Exchange) -> list[Transfer]:
+    """Start sending tokens and their routing weights towards their experts."""
+    return [_start_dispatch(x, exchange, False), _start_dispatch(weights, exchange, False)]
+
+
+def combine(rows: Tensor, exchange: Exchange) -> Transfer:
+    """Start sending rows back, to be summed for each token."""
+    return _start_combine(rows, exchange, True)
+
+
+def _run_chunk(x: Tensor, weights: Tensor, plan: DispatchPlan, experts: LocalExperts) -> Steps:
+    """One chunk's way to the experts and back. Pauses whenever it has started a transfer."""
+    for exchange in plan.exchanges:
+        transfers = dispatch(x, weights, exchange)
+        yield
+        x, weights = map(_wait_dispatch, transfers)
+    x = experts(x, Routing(_keep_local(weights, plan.indices), plan.indices), plan.slots)
+    for exchange in reversed(plan.exchanges):
+        transfer = combine(x, exchange)
+        yield
+        x = _wait_combine(transfer)
+    return x
+
+
+def _trace_chunk(x: Tensor, weights: Tensor, plan: DispatchPlan, experts: LocalExperts) -> Tensor:
+    """The same without pauses, as the compiler loses a generator's result."""
+    for exchange in plan.exchanges:
+        x, weights = map(wait, dispatch(x, weights, exchange))
+    x = experts(x, Routing(_keep_local(weights, plan.indices), plan.indices), plan.slots)
+    for exchange in reversed(plan.exchanges):
+        x = wait(combine(x, exchange))
+    return x
+
+
+def _needing(tensor: Tensor, wanted: int) -> Tensor:
+    """Another rank wants its gradient, which this one must help to return."""
+    return tensor.detach().requires_grad_() if wanted and not tensor.requires_grad else tensor
+
+
+def _split(tensor: Tensor, sizes: list[int]) -> list[Tensor]:
+    return [tensor] if len(sizes) == 1 else list(tensor.split(sizes))
 
 
 @stage("dispatch")
@@ -106,26 +219,7 @@ def _keep_local(weights: Tensor, indices: Tensor) -> Tensor:
     return weights.masked_fill(indices < 0, 0)
 
 
-def _run_chunk(
-    x: Tensor, weights: Tensor, plan: DispatchPlan, experts: LocalExperts
-) -> Generator[None, None, Tensor]:
-    """One chunk's way to the experts and back. Pauses whenever it has started a transfer."""
-    for exchange in plan.exchanges:
-        transfers = [_start_dispatch(t, exchange.dispatch, exchange.combine) for t in (x, weights)]
-        yield
-        x, weights = (_wait_dispatch(transfer) for transfer in transfers)
-    weights = _keep_local(weights, plan.indices)
-    x = experts(x, Routing(weights, plan.indices), plan.slots)
-    for exchange in reversed(plan.exchanges):
-        transfer = _start_combine(x, exchange.combine, exchange.dispatch)
-        yield
-        x = _wait_combine(transfer)
-    return x
-
-
-def _interleave(
-    chunks: list[Generator[None, None, Tensor]], idle: Callable[[], None]
-) -> list[Tensor]:
+def _interleave(chunks: list[Steps], idle: Callable[[], None]) -> list[Tensor]:
     """Advance the chunks, each a step behind the one before; run ``idle`` before the first wait.
 
     Later chunks go first in each round, so their transfers are under way during a product.
@@ -150,15 +244,16 @@ class _SharedOverlap:
     def __init__(self, shared: Shared | None) -> None:
         self._shared = shared
         self._y: Tensor | None = None
+        self._is_aside = False
 
     def start(self) -> None:
         if self._shared is None:
             return
         run, x = self._shared
-        if not x.is_cuda:
+        if not x.is_cuda or torch.compiler.is_compiling() or internals.is_fake(x):
             self._y = run(x)
             return
-        side = _side_stream(x.device)
+        side, self._is_aside = _side_stream(x.device), True
         side.wait_stream(torch.cuda.current_stream(x.device))
         x.record_stream(side)
         with torch.cuda.stream(side):
@@ -167,7 +262,7 @@ class _SharedOverlap:
             self._y = run(x.view_as(x))
 
     def finish(self) -> Tensor | None:
-        if self._y is not None and self._y.is_cuda:
+        if self._y is not None and self._is_aside:
             main = torch.cuda.current_stream(self._y.device)
             main.wait_stream(_side_stream(self._y.device))
             self._y.record_stream(main)

@@ -1,141 +1,222 @@
-"""The two ways to move rows within a process group, and their asynchronous, differentiable use.
+"""The two ways to move rows within a process group, as plain data, and their differentiable use.
 
 An exchange can ``dispatch`` each token's row to the ranks that need it, and ``combine`` the sum of
-what they return. Each is the other's gradient.
+what they return. Each is the other's gradient. ``begin`` starts a functional collective, and
+``end`` waits for it.
 """
 
-from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
-# Waits for a collective that is under way, and returns its result.
-Pending = Callable[[], Tensor]
-Move = Callable[[Tensor], Pending]
+from moe_torch import internals
 
 
-class Exchange(Protocol):
-    def dispatch(self, tokens: Tensor) -> Pending: ...
+class AllToAll(NamedTuple):
+    """Sends ``send_counts[r]`` of the ``tokens`` to rank ``r``."""
 
-    def combine(self, rows: Tensor) -> Pending: ...
+    group: str
+    send_counts: list[int]
+    recv_counts: list[int]
+    tokens: Tensor
+    by_token: Tensor  # The sent rows in the order of their tokens,
+    starts: Tensor  # and where each token's begin there.
 
+    def begin(self, tensor: Tensor, back: bool) -> Tensor:
+        if back:
+            return internals.all_to_all(tensor, self.recv_counts, self.send_counts, self.group)
+        rows = tensor.index_select(0, self.tokens)
+        return internals.all_to_all(rows, self.send_counts, self.recv_counts, self.group)
 
-class AllToAll:
-    """Sends a token to each rank that ``wanted[tokens, ranks]`` names."""
-
-    def __init__(
-        self,
-        group: dist.ProcessGroup,
-        wanted: Tensor,
-        send_counts: list[int],
-        recv_counts: list[int],
-    ) -> None:
-        self._group, self._send_counts, self._recv_counts = group, send_counts, recv_counts
-        # The size is known, so the host does not wait.
-        self._tokens = torch.nonzero_static(wanted.T, size=sum(send_counts))[:, 1].clone()
-        copies = wanted.sum(1)
-        self._by_token, self._starts = self._tokens.argsort(stable=True), copies.cumsum(0) - copies
-
-    def dispatch(self, tokens: Tensor) -> Pending:
-        rows = tokens.index_select(0, self._tokens)
-        return self._exchange(rows, self._send_counts, self._recv_counts)
-
-    def combine(self, rows: Tensor) -> Pending:
-        pending = self._exchange(rows.contiguous(), self._recv_counts, self._send_counts)
-        return lambda: self._sum(pending())
-
-    def _exchange(self, rows: Tensor, send_counts: list[int], recv_counts: list[int]) -> Pending:
-        out = rows.new_empty(sum(recv_counts), rows.shape[1])
-        work = dist.all_to_all_single(
-            out, rows, recv_counts, send_counts, self._group, async_op=True
-        )
-        return _after(work, out)
-
-    def _sum(self, rows: Tensor) -> Tensor:
-        if not rows.numel():
-            return rows.new_zeros(len(self._starts), rows.shape[1])
-        # One kernel that gathers, and sums in fp32 in a fixed order.
-        return functional.embedding_bag(self._by_token, rows, self._starts, mode="sum")
+    def end(self, rows: Tensor, back: bool) -> Tensor:
+        rows = internals.wait_for(rows)
+        return _sum_by_token(rows, self.by_token, self.starts) if back else rows
 
 
-class AllGather:
+class AllGather(NamedTuple):
     """Sends every token to every rank, padded with zeros to the ``longest`` batch."""
 
-    def __init__(self, group: dist.ProcessGroup, tokens: int, longest: int) -> None:
-        self._group, self._tokens, self._longest = group, tokens, longest
+    group: str
+    ranks: int
+    tokens: int
+    longest: int
 
-    def dispatch(self, tokens: Tensor) -> Pending:
-        if missing := self._longest - self._tokens:
-            tokens = functional.pad(tokens, (0, 0, 0, missing))
-        out = tokens.new_empty(self._group.size() * self._longest, tokens.shape[1])
-        # torch 2.13 renamed both collectives, and warns about the old names.
-        gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-        return _after(gather(out, tokens.contiguous(), group=self._group, async_op=True), out)
+    def begin(self, tensor: Tensor, back: bool) -> Tensor:
+        if back:
+            return internals.reduce_scatter(tensor, self.ranks, self.group)
+        return internals.all_gather(resized(tensor, self.longest), self.ranks, self.group)
 
-    def combine(self, rows: Tensor) -> Pending:
-        out = rows.new_empty(self._longest, rows.shape[1])
-        reduce = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
-        work = reduce(out, rows.contiguous(), group=self._group, async_op=True)
-        return _after(work, out[: self._tokens].detach())
+    def end(self, rows: Tensor, back: bool) -> Tensor:
+        rows = internals.wait_for(rows)
+        return resized(rows, self.tokens) if back else rows
 
 
-def _after(work: Any, result: Tensor) -> Pending:
-    def finish() -> Tensor:
-        work.wait()
-        return result
+class Slices(NamedTuple):
+    """Ranks with the same tokens each take a slice, of which the last can end in zeros.
 
-    return finish
+    Going back gathers. Every rank has the same gradient of the whole, so nothing is summed.
+    """
+
+    group: str
+    ranks: int
+    rank: int
+    tokens: int
+
+    def begin(self, tensor: Tensor, back: bool) -> Tensor:
+        if back:
+            return internals.all_gather(tensor, self.ranks, self.group)
+        step = (self.tokens + self.ranks - 1) // self.ranks
+        return resized(tensor, step * self.ranks)[self.rank * step : (self.rank + 1) * step].clone()
+
+    def end(self, rows: Tensor, back: bool) -> Tensor:
+        return resized(internals.wait_for(rows), self.tokens) if back else rows
 
 
-class _Transfer:
-    """Holds the data apart: autograd sees only a placeholder and so cannot read early."""
-
-    def __init__(self, forward_move: Move, backward_move: Move) -> None:
-        self.forward_move, self.backward_move = forward_move, backward_move
-        self.pending: list[Pending] = []
+Exchange = AllToAll | AllGather | Slices
 
 
-def start(tensor: Tensor, forward_move: Move, backward_move: Move) -> tuple[Tensor, _Transfer]:
-    """Begin a move. Backward begins ``backward_move`` at ``wait``, and waits for it here.
+def all_to_all_of(
+    group: str, wanted: Tensor, send_counts: list[int], recv_counts: list[int]
+) -> AllToAll:
+    """The exchange that sends a token to each rank that ``wanted[tokens, ranks]`` names."""
+    return AllToAll(group, send_counts, recv_counts, *_sent_rows(wanted, sum(send_counts)))
+
+
+def resized(rows: Tensor, count: int) -> Tensor:
+    """The first ``count`` rows, or all of them and then zeros."""
+    if not torch.compiler.is_compiling():
+        missing = count - len(rows)
+        return functional.pad(rows, (0, 0, 0, missing)) if missing > 0 else rows[:count]
+    result: Tensor = _resized(rows, count)
+    return result
+
+
+class Transfer(NamedTuple):
+    """A move under way. Autograd sees only the placeholder, and so cannot read early."""
+
+    placeholder: Tensor
+    state: "_State | None"
+
+
+def start(tensor: Tensor, exchange: Exchange, back: bool) -> Transfer:
+    """Begin a move. Backward begins the opposite one at ``wait``, and waits for it here.
 
     Autograd runs nodes in the reverse of their order of creation. So whatever runs between the
-    two calls hides the communication in both passes, in the same order on every rank.
+    two calls hides the communication in both passes, in the same order on every rank. In a
+    compiled graph that order is the compiler's to choose.
     """
-    transfer = _Transfer(forward_move, backward_move)
-    return _Start.apply(tensor, transfer), transfer  # type: ignore[no-untyped-call]
+    if torch.compiler.is_compiling():
+        return Transfer(_Move.apply(tensor, exchange, back), None)  # type: ignore[no-untyped-call]
+    state = _State(exchange, back)
+    return Transfer(_Start.apply(tensor, state), state)  # type: ignore[no-untyped-call]
 
 
-def wait(started: tuple[Tensor, _Transfer]) -> Tensor:
+def wait(transfer: Transfer) -> Tensor:
     """The result of ``start``."""
-    result: Tensor = _Wait.apply(*started)  # type: ignore[no-untyped-call]
+    if transfer.state is None:
+        return transfer.placeholder
+    result: Tensor = _Wait.apply(*transfer)  # type: ignore[no-untyped-call]
     return result
+
+
+class _State:
+    def __init__(self, exchange: Exchange, back: bool) -> None:
+        self.exchange, self.back = exchange, back
+        self.pending: list[Tensor] = []
+
+    def __del__(self) -> None:
+        # A recomputation stops once it has what it needs, and torch keeps what nobody waits for.
+        for tensor in self.pending:
+            internals.abandon(tensor)
 
 
 class _Start(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, transfer: _Transfer) -> Tensor:
-        ctx.transfer = transfer
-        transfer.pending.append(transfer.forward_move(tensor.detach()))
+    def forward(ctx: Any, tensor: Tensor, state: _State) -> Tensor:
+        ctx.state = state
+        state.pending.append(state.exchange.begin(tensor.detach(), state.back))
         return tensor.new_empty(0)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
-        return ctx.transfer.pending.pop()(), None
+        return ctx.state.exchange.end(ctx.state.pending.pop(), not ctx.state.back), None
 
 
 class _Wait(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, placeholder: Tensor, transfer: _Transfer) -> Tensor:
-        ctx.transfer = transfer
-        return transfer.pending.pop()()
+    def forward(ctx: Any, placeholder: Tensor, state: _State) -> Tensor:
+        ctx.state = state
+        return state.exchange.end(state.pending.pop(), state.back).detach()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        ctx.transfer.pending.append(ctx.transfer.backward_move(grad))
+        ctx.state.pending.append(ctx.state.exchange.begin(grad, not ctx.state.back))
         return grad.new_empty(0), None
+
+
+class _Move(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, exchange: Exchange, back: bool) -> Tensor:
+        ctx.exchange, ctx.back = exchange, back
+        if not isinstance(exchange, AllToAll):
+            for size in exchange[1:]:  # Dynamo loses a size that only backward uses.
+                internals.assume(size >= 0)
+        return exchange.end(exchange.begin(tensor, back), back)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.exchange.end(ctx.exchange.begin(grad, not ctx.back), not ctx.back), None, None
+
+
+# Operators, so that the compiler need not reason about sizes that only the exchange reveals.
+
+
+@torch.library.custom_op("moe_torch::sent_rows", mutates_args=())
+def _sent_rows(wanted: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    # The size is known, so the host does not wait.
+    tokens = torch.nonzero_static(wanted.T, size=count)[:, 1].clone(
+        memory_format=torch.contiguous_format
+    )
+    copies = wanted.sum(1)
+    return tokens, tokens.argsort(stable=True), copies.cumsum(0) - copies
+
+
+@torch.library.custom_op("moe_torch::sum_by_token", mutates_args=())
+def _sum_op(rows: Tensor, by_token: Tensor, starts: Tensor) -> Tensor:
+    if not rows.numel():
+        return rows.new_zeros(len(starts), rows.shape[1])
+    # One kernel that gathers, and sums in fp32 in a fixed order.
+    return functional.embedding_bag(by_token, rows, starts, mode="sum")
+
+
+def _sum_by_token(rows: Tensor, by_token: Tensor, starts: Tensor) -> Tensor:
+    total: Tensor = _sum_op(rows, by_token, starts)
+    return total
+
+
+@torch.library.custom_op("moe_torch::resized", mutates_args=())
+def _resized(rows: Tensor, count: int) -> Tensor:
+    result = rows.new_zeros(count, rows.shape[1])
+    result[: len(rows)] = rows[:count]
+    return result
+
+
+@_sent_rows.register_fake
+def _(wanted: Tensor, count: int) -> tuple[Tensor, ...]:
+    return tuple(wanted.new_empty(n, dtype=torch.int64) for n in (count, count, wanted.shape[0]))
+
+
+def _note_rows(ctx: Any, inputs: tuple[Tensor, int], output: Tensor) -> None:
+    ctx.rows = inputs[0].shape[0]
+
+
+_sum_op.register_fake(lambda rows, _, starts: rows.new_empty(starts.shape[0], rows.shape[1]))
+_resized.register_fake(lambda rows, count: rows.new_empty(count, rows.shape[1]))
+_resized.register_autograd(
+    lambda ctx, grad: (_resized(grad, ctx.rows), None), setup_context=_note_rows
+)

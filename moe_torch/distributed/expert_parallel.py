@@ -1,27 +1,26 @@
 """``parallelize``: shard every sparse layer's experts over a mesh."""
 
+import uuid
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from moe_core import checks
-from moe_torch import internals
-from moe_torch.distributed.agreement import check_same, together
+from moe_torch.distributed.agreement import check_same, gather, together
 from moe_torch.distributed.buffers import note_meta_buffers
-from moe_torch.distributed.data_parallel import REDUCER, hide_experts
+from moe_torch.distributed.data_parallel import hide_experts
 from moe_torch.distributed.dispatcher import ParallelDispatcher
-from moe_torch.distributed.layout import Layout, check_mesh, merge, size_of
+from moe_torch.distributed.layout import Layout, check_mesh, merge, size_of, without
 from moe_torch.distributed.replicas import broadcast_state
 from moe_torch.distributed.replicated import SharedSeed
 from moe_torch.distributed.sharding import ExpertSharding, split_dim
 from moe_torch.distributed.state_dict import refuse_foreign_shards
-from moe_torch.layers.dispatch import Dim
+from moe_torch.layers.dispatch import LAYOUT, Dim
 from moe_torch.layers.experts import MLPExperts
 from moe_torch.layers.policy import RoutingPolicy
 from moe_torch.layers.quantization import check_in_memory
@@ -41,6 +40,9 @@ def parallelize(
     replicated_dim: str | None = None,
     dispatcher: str = "alltoall",
     chunks: int = 1,
+    pipeline_dim: str | None = None,
+    sequence_dim: str | None = None,
+    max_tokens: int | None = None,
 ) -> Model:
     """Shard the experts of every ``SparseMLP`` in place, and return the model.
 
@@ -51,7 +53,7 @@ def parallelize(
     model is changed.
 
     Args:
-        model: The same on every rank of the mesh.
+        model: The same on every rank of the mesh, or with ``pipeline_dim``, of one stage.
         mesh: With named dimensions. Experts are replicated over those not named below.
         expert_dims: The dimensions over which the experts are dealt out, in the mesh's order.
         tensor_dim: The dimension over which each expert's width is split. ``gate_up_proj`` then
@@ -62,6 +64,12 @@ def parallelize(
             there. ``"hierarchical"`` does that along each of two ``expert_dims`` in turn, so a
             token also crosses to a node once. ``"allgather"`` sends every token to every rank.
         chunks: Send the tokens in this many parts, each while the experts work on another.
+        pipeline_dim: The dimension whose ranks hold different layers. Call this for each stage,
+            also for one without a sparse layer.
+        sequence_dim: The dimension whose ranks hold pieces of the same sequences. It can also be
+            ``tensor_dim``, or one of ``expert_dims``.
+        max_tokens: Exchange this many rows whatever the load, so that the host never waits, as a
+            CUDA graph needs. Every token then goes to every rank, and more tokens are an error.
 
     Example::
 
@@ -70,36 +78,54 @@ def parallelize(
     """
     check_mesh(mesh)
     names = mesh.mesh_dim_names or ()
-    group = merge(mesh, names).get_group()
+    stage = without(mesh, pipeline_dim if isinstance(pipeline_dim, str) else None)
+    group = merge(stage, stage.mesh_dim_names or ()).get_group()
     with together(group):
         dims = _checked_dims(names, expert_dims, tensor_dim, replicated_dim)
         checks.check_option("dispatcher", dispatcher, DISPATCHERS)
+        _check_roles(names, (*dims, tensor_dim), replicated_dim, pipeline_dim, sequence_dim)
         checks.check_int("chunks", chunks)
+        if max_tokens is not None:
+            checks.check_int("max_tokens", max_tokens)
         if dispatcher == "hierarchical" and len(dims) != 2:
             raise ValueError(
                 f"dispatcher='hierarchical' needs two expert_dims, such as ('node', 'local') of "
                 f"node_mesh, got {dims}"
             )
-        layers = _checked_layers(model)
+        layers = _checked_layers(model, pipeline_dim is not None)
         for name, layer in layers.items():
             _check_fit(name, layer.experts, mesh, dims, tensor_dim)
-    options = {"expert_dims": dims, "tensor_dim": tensor_dim, "replicated_dim": replicated_dim}
-    facts = {**options, "dispatcher": dispatcher, "chunks": chunks, **_settings(layers)}
+    options: dict[str, Any] = {
+        "expert_dims": dims,
+        "tensor_dim": tensor_dim,
+        "replicated_dim": replicated_dim,
+    }
+    options |= {"pipeline_dim": pipeline_dim, "sequence_dim": sequence_dim}
+    facts = {
+        **options,
+        "max_tokens": max_tokens,
+        "dispatcher": dispatcher,
+        "chunks": chunks,
+        **_settings(layers),
+    }
     check_same({key: repr(value) for key, value in facts.items()}, group)
 
-    layout = Layout(mesh, dims, tensor_dim, replicated_dim)
-    broadcast_state(model, mesh)
-    for layer in layers.values():
+    layout = Layout(mesh, dims, tensor_dim, replicated_dim, pipeline_dim, sequence_dim)
+    broadcast_state(model, layout.mesh)
+    vars(model)[LAYOUT] = layout
+    first = gather(uuid.uuid4().int, group)[0]  # So that layers of separate calls differ too.
+    for number, layer in enumerate(layers.values(), first):
         experts: MLPExperts = layer.experts  # type: ignore[assignment]
         if not isinstance(experts._sharding, ExpertSharding):  # Layers can share their experts.
             experts._sharding = ExpertSharding(experts, layout)
             experts._sharding.shard(experts)
-        layer._dispatcher = ParallelDispatcher(experts, experts._sharding, dispatcher, chunks)
+        layer._dispatcher = moving = ParallelDispatcher(
+            layer, experts._sharding, number, dispatcher, chunks, max_tokens
+        )
         for policy in (m for m in layer.modules() if isinstance(m, RoutingPolicy)):
             policy.ledger.dispatcher = layer._dispatcher
-        layer.register_forward_pre_hook(_refuse_plain_wrappers)
-        if replicated_dim is not None:
-            SharedSeed(layer, mesh[replicated_dim])
+        if moving.replicated is not None:
+            SharedSeed(layer, moving.replicated, mesh.device_type)
     hide_experts(model)
     note_meta_buffers(model)
     refuse_foreign_shards(
@@ -130,11 +156,34 @@ def _checked_dims(
     return dims
 
 
-def _checked_layers(model: nn.Module) -> dict[str, SparseMLP]:
+def _check_roles(
+    names: tuple[str, ...],
+    sharding: tuple[str | None, ...],
+    replicated_dim: str | None,
+    pipeline_dim: str | None,
+    sequence_dim: str | None,
+) -> None:
+    checks.check_option("pipeline_dim", pipeline_dim, (None, *names))
+    checks.check_option("sequence_dim", sequence_dim, (None, *names))
+    if pipeline_dim is not None and pipeline_dim in (*sharding, replicated_dim, sequence_dim):
+        raise ValueError(
+            f"pipeline_dim={pipeline_dim!r} has another role too, but its ranks share no layer; "
+            "give it only that one"
+        )
+    if sequence_dim is not None and sequence_dim == replicated_dim:
+        raise ValueError(
+            f"sequence_dim={sequence_dim!r} is also replicated_dim; its ranks hold either pieces "
+            "of a batch or the same tokens"
+        )
+
+
+def _checked_layers(model: nn.Module, is_stage: bool) -> dict[str, SparseMLP]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     layers = {n or "model": m for n, m in model.named_modules() if isinstance(m, SparseMLP)}
-    if not layers:
+    if is_stage and LAYOUT in vars(model):
+        raise ValueError("model is already parallelized; call parallelize once")
+    if not layers and not is_stage:
         raise ValueError(
             f"model ({type(model).__name__}) has no SparseMLP; build it with some, or convert it "
             "with moe_torch.hf.replace_moe_layer"
@@ -204,20 +253,3 @@ def _settings(layers: dict[str, SparseMLP]) -> dict[str, Any]:
         if isinstance(policy := layer._policy, RoutingPolicy):
             facts |= {f"{name}'s router's {key}": v for key, v in policy.rules.settings().items()}
     return facts
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _refuse_plain_wrappers(layer: Any, args: Any) -> None:
-    """They would leave the experts' gradients unreduced, or the others' reduced too little."""
-    active = internals.active_ddp()
-    if active is not None and not hasattr(active, REDUCER):
-        raise ValueError(
-            "DistributedDataParallel does not reduce sharded experts; wrap the model with "
-            "moe_torch.distributed.ddp instead"
-        )
-    managed = any(map(internals.is_fsdp_managed, layer.modules()))
-    if managed and layer.experts._sharding.wrapper != "fsdp":
-        raise ValueError(
-            "fully_shard would not average over the ranks that share the experts; shard the model "
-            "with moe_torch.distributed.fsdp instead"
-        )

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -13,17 +13,16 @@ from torch.distributed.fsdp import (
     FSDPModule,
     MixedPrecisionPolicy,
     fully_shard,
-    register_fsdp_forward_method,
 )
 from torch.distributed.tensor import DTensor, Shard
 
 from moe_torch import internals
 from moe_torch.distributed.buffers import note_meta_buffers
 from moe_torch.distributed.data_parallel import check_covers, check_not_offloaded, check_unwrapped
-from moe_torch.distributed.dispatcher import SCOPE, ParallelDispatcher
-from moe_torch.distributed.layout import Layout
-from moe_torch.distributed.replicas import sync_parameters, world_mesh
+from moe_torch.distributed.layout import Layout, merge
+from moe_torch.distributed.replicas import confine, mesh_over, sync_parameters
 from moe_torch.distributed.sharding import layout_of, sharded_experts
+from moe_torch.layers.block import MoEBlock
 from moe_torch.layers.experts import MLPExperts
 from moe_torch.layers.policy import policy_of
 from moe_torch.layers.router import Router
@@ -60,17 +59,27 @@ def fsdp(
     if not dist.is_initialized():
         raise ValueError("there is no process group; call torch.distributed.init_process_group")
     sharded = {p for experts, _ in found for p in experts.parameters()}
-    kwargs["mesh"] = _dense_mesh(model, layout, sharded, kwargs.get("mesh"))
+    given = kwargs.get("mesh")
+    kwargs["mesh"], layers_mesh = _dense_meshes(model, layout, sharded, given)
     if sharded & set(ignored := kwargs.get("ignored_params") or ()):
         raise ValueError("ignored_params holds experts, whose gradients nothing would then reduce")
     if whole := _unshardable(model):
         kwargs["ignored_params"] = ignored = {*ignored, *whole}
+    if layout is None and given is not None:
+        confine(model, given)
     sync_parameters(model)
     note_meta_buffers(model)
 
     policy: MixedPrecisionPolicy = kwargs.get("mp_policy") or MixedPrecisionPolicy()
     # Routing weights stay in fp32, and the enclosing unit has cast the tokens.
     inner = dataclasses.replace(policy, cast_forward_inputs=False, output_dtype=None)
+    if layout is not None and layout.pipeline is not None:  # Or each microbatch gathers twice.
+        kwargs.setdefault("reshard_after_forward", False)
+    hosts = _hosts(model, chosen)
+
+    def hosts_of(part: nn.Module) -> list[nn.Module]:
+        return [host for layer, host in hosts.items() if part in layer.children()]
+
     for experts, sharding in found:
         sharding.wrapper = "fsdp"
         if (replicas := sharding.layout.replicas) is None:
@@ -80,17 +89,21 @@ def fsdp(
         options: dict[str, Any] = {"mesh": replicas, "mp_policy": inner}
         options["shard_placement_fn"] = functools.partial(_placement, parts=replicas.size())
         if not isinstance(kwargs.get("reshard_after_forward", True), bool):
-            options["reshard_after_forward"] = (
-                True  # A number of ranks is meant for the other mesh.
-            )
-        fully_shard(experts, **kwargs | options)
-    for layer in (m for m in model.modules() if isinstance(m, SparseMLP)):
-        _gather_once_for_all_chunks(layer)
-        _keep_precision(layer, inner, kwargs)
+            options["reshard_after_forward"] = True  # A number of ranks is for the other mesh.
+        _nest(experts, hosts_of(experts), kwargs | options)
+    sparse = (MoEBlock, SparseMLP)
+    in_layers = kwargs if layers_mesh is None else kwargs | {"mesh": layers_mesh}
+    for layer in hosts:
+        for gate, own in _gate_policies(layer, inner).items():
+            _nest(gate, hosts_of(gate), in_layers | {"mp_policy": own})
+    if layers_mesh is not None:
+        chosen[:0] = _checked_units(model, [m for m in model.modules() if isinstance(m, sparse)])
     chosen.append(model)
     for module in chosen:
         if not isinstance(module, FSDPModule):
-            fully_shard(module, **kwargs)
+            fully_shard(module, **in_layers if isinstance(module, sparse) else kwargs)
+    model.register_forward_pre_hook(_follow_schedule)
+    internals.unscale_mixed_gradients()
     return model
 
 
@@ -127,23 +140,33 @@ def _checked_units(model: nn.Module, units: Iterable[Any]) -> list[nn.Module]:
         if not matches:
             label = getattr(unit, "__name__", type(unit).__name__)
             raise ValueError(f"units holds a {label} that is not in the model")
-        if type(matches[0]).forward is nn.Module.forward:
+        if type(internals.uncompiled(matches[0])).forward is nn.Module.forward:
             raise ValueError(f"units holds a {type(matches[0]).__name__}; pass what is inside it")
         chosen.update(matches)
     return [module for module in reversed(modules) if module in chosen]
 
 
-def _dense_mesh(
+def _dense_meshes(
     model: nn.Module, layout: Layout | None, sharded: set[nn.Parameter], mesh: Any
-) -> Any:
+) -> tuple[Any, Any]:
+    """The mesh of all but the experts, and another for the sparse layers if they need one."""
     if layout is None:
-        return world_mesh() if mesh is None else mesh
+        return mesh_over(None) if mesh is None else mesh, None
+    # Dense layers under torch's own tensor parallelism have replicated_dim or sequence_dim in use.
+    split = [p for p in model.parameters() if isinstance(p, DTensor) and p not in sharded]
+    used = {name for p in split for name in p.device_mesh.mesh_dim_names or ()}
+    if layout.sequence_dim in used:
+        others = [name for name in layout.mesh.mesh_dim_names or () if name not in used]
+        if not others and mesh is None:
+            raise ValueError(
+                f"dense layers are sharded along sequence_dim={layout.sequence_dim!r}, which "
+                "leaves FSDP no dimension; add one to the mesh, of size 1 if need be"
+            )
+        return merge(layout.mesh, others) if mesh is None else mesh, layout.everyone
     if mesh is not None:
         check_covers("mesh", mesh.mesh.flatten().tolist(), layout)
-        return mesh
-    # Dense layers under torch's own tensor parallelism have replicated_dim in use.
-    split = any(isinstance(p, DTensor) and p not in sharded for p in model.parameters())
-    return layout.batches if split and layout.batches is not None else layout.everyone
+        return mesh, None
+    return layout.batches if split and layout.batches is not None else layout.everyone, None
 
 
 def _placement(parameter: Any, parts: int) -> Shard:
@@ -152,30 +175,42 @@ def _placement(parameter: Any, parts: int) -> Shard:
     return Shard(next((dim for dim, size in enumerate(sizes) if size % parts == 0), 0))
 
 
-def _gather_once_for_all_chunks(layer: SparseMLP) -> None:
-    dispatcher, experts = layer._dispatcher, layer.experts
-    chunked = isinstance(dispatcher, ParallelDispatcher) and dispatcher.chunks > 1
-    if chunked and isinstance(experts, FSDPModule):
-        setattr(experts, SCOPE, _call)
-        register_fsdp_forward_method(experts, SCOPE)
+def _hosts(model: nn.Module, units: list[nn.Module]) -> dict[SparseMLP, nn.Module]:
+    """For each sparse layer, the module around whose calls its experts and router are gathered.
+
+    That is its unit, so that the gather overlaps what comes before, and a compiled unit has no hook
+    inside. The root of several layers would gather all at once, so there it is the layer itself.
+    """
+    layers = [module for module in model.modules() if isinstance(module, SparseMLP)]
+    hosts: dict[SparseMLP, nn.Module] = {layer: layer for layer in layers}
+    for unit in reversed([*units, model] if len(layers) == 1 else units):
+        hosts |= {module: unit for module in unit.modules() if isinstance(module, SparseMLP)}
+    return hosts
 
 
-def _call(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
-    return function(*tensors)
+def _nest(part: nn.Module, hosts: list[nn.Module], options: dict[str, Any]) -> None:
+    fully_shard(part, **options)
+    if len(hosts) == 1:  # Layers can share a part.
+        internals.move_fsdp_hooks(part, hosts[0])
 
 
-def _keep_precision(layer: SparseMLP, policy: MixedPrecisionPolicy, kwargs: dict[str, Any]) -> None:
-    """Make the gate a unit of its own, if it is to have another dtype than its neighbours."""
-    dtypes = {p.dtype for p in layer.parameters() if p.requires_grad}
+def _gate_policies(
+    layer: SparseMLP, policy: MixedPrecisionPolicy
+) -> dict[nn.Module, MixedPrecisionPolicy]:
+    """The gate, if it is to have another dtype than its neighbours and so a unit of its own."""
+    dtypes, found = {p.dtype for p in layer.parameters() if p.requires_grad}, {}
     for gate in layer.children():
         if policy_of(unwrapped(gate)) is None or isinstance(gate, FSDPModule):
             continue
         # A converted model's own router follows the policy, as it cannot mix dtypes.
         ours = isinstance(gate, Router)
         if len(dtypes) > 1 or (ours and policy.param_dtype is not None):
-            options: dict[str, Any] = {"mp_policy": policy}
-            if ours:
-                options["mp_policy"] = MixedPrecisionPolicy(cast_forward_inputs=False)
-            else:  # Its policy reads the weight after its forward.
-                options["reshard_after_forward"] = False
-            fully_shard(gate, **kwargs | options)
+            found[gate] = MixedPrecisionPolicy(cast_forward_inputs=False) if ours else policy
+    return found
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _follow_schedule(model: Any, args: Any) -> None:
+    """A split backward looks for its weights among the gathered parameters, and misses others."""
+    if (pipeline := internals.running_pipeline()) is not None and pipeline.splits_backward:
+        model.set_reshard_after_forward(False)

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from moe_core import checks
 from moe_torch import internals
 from moe_torch.distributed.replicas import reshard
+from moe_torch.layers.dispatch import as_one_model
 from moe_torch.layers.experts import MLPExperts
 from moe_torch.layers.initialization import local_part
 
@@ -22,7 +24,7 @@ def parameter_groups(model: nn.Module) -> list[dict[str, Any]]:
     The fused and foreach optimizers, which are the default on a GPU, cannot mix plain tensors with
     ``DTensor``s in a group. Each group has the ``"name"`` ``"dense"`` or ``"experts"``. There are
     the same two in every layout, so a scheduler's state carries over, unless you have put the
-    parameters of one kind on several meshes yourself.
+    parameters of one kind on several meshes yourself. ``model`` can be a list of pipeline stages.
 
     Example:
         >>> from moe_torch import SparseMLP
@@ -30,9 +32,7 @@ def parameter_groups(model: nn.Module) -> list[dict[str, Any]]:
         >>> [(group["name"], len(group["params"])) for group in optimizer.param_groups]
         [('dense', 1), ('experts', 2)]
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    reshard(model)
+    reshard(model := as_one_model(model))
     experts = {p for m in model.modules() if isinstance(m, MLPExperts) for p in m.parameters()}
     groups: dict[tuple[str, Hashable], list[Tensor]] = {}
     for p in model.parameters():
@@ -48,6 +48,8 @@ def clip_grad_norm_(
     max_norm: float,
     norm_type: float = 2.0,
     error_if_nonfinite: bool = False,
+    *,
+    pipeline_mesh: DeviceMesh | None = None,
 ) -> Tensor:
     """torch's ``clip_grad_norm_``, over every rank's experts and FSDP's shards.
 
@@ -58,6 +60,7 @@ def clip_grad_norm_(
         max_norm: Scale the gradients so that their norm is at most this.
         norm_type: The order of the norm: a positive number, or ``math.inf``.
         error_if_nonfinite: Raise a ``RuntimeError`` on every rank if the norm is NaN or infinite.
+        pipeline_mesh: The ranks that hold the other stages' parameters, as ``mesh["pp"]``.
 
     Returns:
         The norm before clipping, as a plain tensor that is the same on every rank.
@@ -74,9 +77,13 @@ def clip_grad_norm_(
         checks.check_number("max_norm", max_norm, 0)
     if norm_type != math.inf:
         checks.check_number("norm_type", norm_type, 0, above=True)
+    if pipeline_mesh is not None and getattr(pipeline_mesh, "ndim", None) != 1:
+        raise TypeError(
+            f"pipeline_mesh must be a DeviceMesh of one dimension, got {pipeline_mesh!r}"
+        )
     # The gradients' local parts, by the process groups that hold the rest of them.
     shards: dict[tuple[dist.ProcessGroup, ...], list[Tensor]] = {}
-    device = None
+    device = None if pipeline_mesh is None else pipeline_mesh.device_type
     for parameter in [parameters] if isinstance(parameters, Tensor) else parameters:
         checks.check_tensor("each of parameters", parameter)
         if (grad := parameter.grad) is None:
@@ -89,14 +96,17 @@ def clip_grad_norm_(
             groups = tuple(mesh.get_group(i) for i, cut in cuts if not cut.is_replicate())
             device = mesh.device_type
         shards.setdefault(groups, []).append(local_part(grad)[0])
-    if not shards:
+    if not shards and pipeline_mesh is None:
         return torch.tensor(0.0)
 
     grads = [grad for parts in shards.values() for grad in parts]
-    like = grads[0].new_zeros((), device=device)
+    like = torch.zeros((), device=device or grads[0].device)
     like = like.double() if any(g.dtype == torch.float64 for g in grads) else like.float()
     norms = [_norm(parts, groups, norm_type, like) for groups, parts in shards.items()]
-    total: Tensor = torch.linalg.vector_norm(torch.stack(norms), norm_type)
+    total: Tensor = torch.linalg.vector_norm(torch.stack([like, *norms]), norm_type)
+    if pipeline_mesh is not None:  # In one dtype, whatever each stage has.
+        groups = (pipeline_mesh.get_group(),)
+        total = _norm([total.double()], groups, norm_type, like.double()).to(like.dtype)
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(f"the gradients' norm is {total.item()}, so they cannot be clipped")
     factor = (max_norm / (total + 1e-6)).clamp(max=1.0)

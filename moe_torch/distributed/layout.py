@@ -16,12 +16,16 @@ class Layout:
     """The submeshes that follow from ``parallelize``'s arguments. Building one is a collective.
 
     Attributes:
-        everyone: All ranks, in one dimension.
+        mesh: The ranks of this pipeline stage, which are all without a ``pipeline_dim``.
+        whole: The ranks of all stages, in one dimension.
+        pipeline: Ranks with different layers; None without a ``pipeline_dim``.
+        everyone: The ranks of ``mesh``, in one dimension.
         batches: Ranks with different tokens, one for each batch; None if there is one batch.
         experts: Ranks with different experts; None without ``expert_dims``.
         replicas: Ranks with the same part of the same experts; None if there is only this one.
         weights: The mesh of the experts' parameters: ``experts``, then ``tensor_dim``.
-        gradient_factor: Turns the replicas' mean gradient into the mean over distinct batches.
+        gradient_ratio: The fraction that turns the replicas' mean gradient into the mean over
+            distinct batches.
     """
 
     def __init__(
@@ -30,7 +34,12 @@ class Layout:
         expert_dims: tuple[str, ...],
         tensor_dim: str | None,
         replicated_dim: str | None,
+        pipeline_dim: str | None = None,
+        sequence_dim: str | None = None,
     ) -> None:
+        self.whole = merge(mesh, mesh.mesh_dim_names or ())
+        self.pipeline = None if pipeline_dim is None else mesh[pipeline_dim]
+        mesh, self.sequence_dim = without(mesh, pipeline_dim), sequence_dim
         self.mesh, self.expert_dims = mesh, expert_dims
         self.tensor_dim, self.replicated_dim = tensor_dim, replicated_dim
         names = mesh.mesh_dim_names or ()
@@ -41,7 +50,7 @@ class Layout:
         parts = [] if self.experts is None else [self.experts]
         parts += [] if tensor_dim is None else [mesh[tensor_dim]]
         self.weights = parts[0] if len(parts) == 1 else internals.join_meshes(parts)
-        self.gradient_factor = size_of(mesh, [replicated_dim]) / self.weights.size()
+        self.gradient_ratio = size_of(mesh, [replicated_dim]), self.weights.size()
 
     def _several(self, names: Sequence[str]) -> DeviceMesh | None:
         return merge(self.mesh, names) if size_of(self.mesh, names) > 1 else None
@@ -51,6 +60,13 @@ def size_of(mesh: DeviceMesh, names: Collection[str | None]) -> int:
     """The number of ranks that these dimensions span."""
     dims = zip(mesh.mesh_dim_names or (), mesh.shape, strict=True)
     return math.prod(size for name, size in dims if name in names)
+
+
+def without(mesh: DeviceMesh, name: str | None) -> DeviceMesh:
+    """The submesh of all other dimensions, if there are any."""
+    names = mesh.mesh_dim_names or ()
+    others = tuple(other for other in names if other != name)
+    return mesh[others] if 0 < len(others) < len(names) else mesh
 
 
 def merge(mesh: DeviceMesh, names: Sequence[str]) -> DeviceMesh:

@@ -1,5 +1,7 @@
 """A model as a checkpoint sees it."""
 
+from collections.abc import Sequence
+
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -7,15 +9,18 @@ from torch.optim import Optimizer
 from moe_torch.distributed import buffers
 from moe_torch.distributed.data_parallel import REDUCER
 from moe_torch.distributed.replicas import reshard
+from moe_torch.distributed.settings import settings_of
 from moe_torch.distributed.sharding import sharded_experts
 from moe_torch.distributed.storage import Pieces, pieces_of
 from moe_torch.internals import plain_name, uncompiled
 from moe_torch.layers.experts import MLPExperts
 from moe_torch.layers.ledger import Ledger
 
+KEEP_NAMES = "let each stage keep the names that its layers have in the whole model"
 
-class View:
-    """A model's state, under names that no wrapper changes."""
+
+class Stage:
+    """One module's state, under names that no wrapper changes."""
 
     def __init__(self, model: nn.Module) -> None:
         while True:
@@ -46,6 +51,24 @@ class View:
         for name, tensor in self.tensors.items():
             if tensor.is_meta:
                 raise ValueError(f"{name} is on the meta device; call model.to_empty first")
+
+
+class View:
+    """The same for a model, or for all pipeline stages of this rank together."""
+
+    def __init__(self, model: nn.Module | Sequence[nn.Module]) -> None:
+        parts = model if isinstance(model, (list, tuple)) else [model]
+        self.stages = stages = [Stage(part) for part in parts]  # type: ignore[arg-type]
+        self.tensors = {key: value for s in stages for key, value in s.tensors.items()}
+        self.objects = {key: value for s in stages for key, value in s.objects.items()}
+        self.names = {key: value for s in stages for key, value in s.names.items()}
+        self.ledgers = {key: value for s in stages for key, value in s.ledgers.items()}
+        self.folded = {key: value for s in stages for key, value in s.folded.items()}
+        self.settings = {k: v for s in stages for k, v in settings_of(s.modules).items()}
+        self.keys = {*self.tensors, *self.objects}
+        for key, tensor in (item for stage in stages for item in stage.tensors.items()):
+            if tensor is not self.tensors[key]:
+                raise ValueError(f"several stages of model have {key}; {KEEP_NAMES}")
 
     def pieces(self) -> dict[str, Pieces]:
         return {f"model.{k}": pieces_of(v, self.folded.get(v)) for k, v in self.tensors.items()}

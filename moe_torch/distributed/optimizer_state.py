@@ -30,12 +30,19 @@ def as_list(optimizer: Optimizers) -> list[Optimizer]:
     return found
 
 
-def describe(optimizers: list[Optimizer], view: View, tensors: dict[str, Pieces]) -> dict[str, Any]:
-    """The entries of a checkpoint's small state. The large goes into ``tensors``."""
+def describe(
+    optimizers: list[Optimizer], view: View, tensors: dict[str, Pieces]
+) -> list[dict[str, Any]]:
+    """Their small state. The large goes into ``tensors``."""
     found = [_describe(optimizer, view, tensors) for optimizer in optimizers]
     names = Counter(name for each in found for name in each["parameters"])
     if twice := [name for name, count in names.items() if count > 1]:
         raise ValueError(f"several optimizers hold {twice[0]}; give each parameter to one")
+    return found
+
+
+def as_stored(found: list[dict[str, Any]]) -> dict[str, Any]:
+    """The entries of a checkpoint's state, for all ranks' results of ``describe``."""
     if len(found) > 1:
         return {"optimizer": None, "optimizers": found}
     return {"optimizer": found[0] if found else None}
@@ -44,20 +51,36 @@ def describe(optimizers: list[Optimizer], view: View, tensors: dict[str, Pieces]
 def prepare(
     optimizers: list[Optimizer], view: View, tensors: dict[str, Pieces], reader: storage.Reader
 ) -> list[dict[str, Any]]:
-    """Their state dicts, whose large tensors are yet to be read through ``tensors``."""
+    """Their state dicts, whose large tensors are yet to be read through ``tensors``.
+
+    Parameters are matched by name, as another pipeline layout divides them in another way.
+    """
     lone = reader.state["optimizer"]
     saved = reader.state.get("optimizers", [] if lone is None else [lone])
     if not optimizers:
         return []
     if not saved:
         raise ValueError("the checkpoint has no optimizer; load it without one")
-    ours, theirs = [type(each).__name__ for each in optimizers], [each["class"] for each in saved]
-    if ours != theirs:
+    entries = {
+        name: entry | {"class": each["class"], "settings": each["groups"][entry["group"]]}
+        for each in saved
+        for name, entry in each["parameters"].items()
+        if name in view.keys
+    }
+    ours = {
+        name: type(each).__name__ for each in optimizers for g in view.groups(each) for name, _ in g
+    }
+    for name, kind in ours.items():
+        if name in entries and entries[name]["class"] != kind:
+            raise ValueError(
+                f"optimizer is {kind}, but the checkpoint's is {entries[name]['class']} for {name}"
+            )
+    if odd := sorted(ours.keys() ^ entries.keys()):
         raise ValueError(
-            f"optimizer is {' and '.join(ours)}, but the checkpoint's is {' and '.join(theirs)}"
-            + "; pass a list of all, in that order" * (len(theirs) > 1)
+            f"only one of optimizer and the checkpoint's optimizer trains {odd[0]}"
+            + "; pass a list of all" * (len(saved) > len(optimizers))
         )
-    return [_prepare(*pair, view, tensors, reader) for pair in zip(optimizers, saved, strict=True)]
+    return [_prepare(optimizer, entries, view, tensors, reader) for optimizer in optimizers]
 
 
 def restore(
@@ -95,17 +118,15 @@ def is_scalar(value: Any) -> bool:
 
 def _prepare(
     optimizer: Optimizer,
-    saved: dict[str, Any],
+    entries: dict[str, Any],
     view: View,
     tensors: dict[str, Pieces],
     reader: storage.Reader,
 ) -> dict[str, Any]:
-    groups, entries = view.groups(optimizer), saved["parameters"]
-    if odd := sorted({name for members in groups for name, _ in members} ^ set(entries)):
-        raise ValueError(f"only one of optimizer and the checkpoint's optimizer trains {odd[0]}")
+    groups = view.groups(optimizer)
     result: dict[str, Any] = {"state": {}, "param_groups": []}
     for group, members in zip(optimizer.param_groups, groups, strict=True):
-        origins = [saved["groups"][entries[name]["group"]] for name, _ in members]
+        origins = [entries[name]["settings"] for name, _ in members]
         if any(repr(settings) != repr(origins[0]) for settings in origins):
             raise ValueError(
                 f"the group of {members[0][0]} holds parameters that were saved with different "

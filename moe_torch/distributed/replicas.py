@@ -1,5 +1,7 @@
 """Making all copies of a tensor agree."""
 
+from typing import Any, NamedTuple
+
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -10,7 +12,11 @@ from torch.distributed.tensor import DTensor
 from moe_torch.distributed.agreement import check_same
 from moe_torch.distributed.layout import merge
 from moe_torch.distributed.sharding import layout_of
+from moe_torch.layers.dispatch import LocalDispatcher
 from moe_torch.layers.initialization import local_part
+from moe_torch.layers.ledger import Ledger
+
+_WRAPPED_OVER = "_moe_torch_ranks"
 
 
 def sync_parameters(model: nn.Module) -> None:
@@ -26,17 +32,43 @@ def sync_parameters(model: nn.Module) -> None:
     if layout is not None:
         broadcast_state(model, layout.mesh)
     elif dist.is_initialized():
-        broadcast_state(model, world_mesh())
+        broadcast_state(model, mesh_of(model))
 
 
 def broadcast_state(model: nn.Module, mesh: DeviceMesh) -> None:
-    tensors = state_of(model)
+    tensors, groups = state_of(model), mesh.get_all_groups()
     facts = {name: f"{t.dtype}{list(t.shape)}{' on meta' * t.is_meta}" for name, t in tensors}
-    check_same(facts, merge(mesh, mesh.mesh_dim_names or ()).get_group())
-    groups = mesh.get_all_groups()
+    check_same(facts, _group_over(mesh))
     for tensor in {id(t): t for _, t in tensors if not t.is_meta}.values():
         for group in _copies(tensor, groups):
             _broadcast(local_part(tensor)[0], group, mesh.device_type)
+
+
+def confine(model: nn.Module, mesh: DeviceMesh) -> None:
+    """Keep the collectives of a model that is not parallelized to the ranks of its wrapper."""
+    for module in model.modules():
+        if isinstance(module, Ledger):
+            module.dispatcher = LocalDispatcher(mesh.get_all_groups())
+    vars(model)[_WRAPPED_OVER] = _Ranks(mesh)
+
+
+class _Ranks(NamedTuple):
+    mesh: DeviceMesh | None = None
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return type(self), ()  # A copy of the model is outside the original's wrapper.
+
+
+def mesh_of(model: nn.Module) -> DeviceMesh:
+    """The ranks that hold copies of a model that is not parallelized."""
+    meshes = (vars(module).get(_WRAPPED_OVER, _Ranks()).mesh for module in model.modules())
+    return next((mesh for mesh in meshes if mesh is not None), None) or mesh_over(None)
+
+
+def _group_over(mesh: DeviceMesh) -> dist.ProcessGroup:
+    if mesh.ndim == 1:
+        return mesh.get_group()
+    return merge(mesh, mesh.mesh_dim_names or ()).get_group()
 
 
 def state_of(model: nn.Module) -> list[tuple[str, Tensor]]:
@@ -52,12 +84,14 @@ def reshard(model: nn.Module) -> None:
             module.reshard()
 
 
-def world_mesh() -> DeviceMesh:
-    """All ranks, on the default process group."""
+def mesh_over(group: dist.ProcessGroup | None) -> DeviceMesh:
+    """The ranks of a process group, by default all."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    device_type = "cpu" if accelerator is None or dist.get_backend() == "gloo" else accelerator.type
-    world: dist.ProcessGroup = dist.group.WORLD  # type: ignore[assignment]
-    return DeviceMesh.from_group(world, device_type, mesh_dim_names=("dp",))
+    device_type = (
+        "cpu" if accelerator is None or dist.get_backend(group) == "gloo" else accelerator.type
+    )
+    ranks: dist.ProcessGroup = group or dist.group.WORLD  # type: ignore[assignment]
+    return DeviceMesh.from_group(ranks, device_type, mesh_dim_names=("dp",))
 
 
 def group_of(model: nn.Module) -> dist.ProcessGroup | None:

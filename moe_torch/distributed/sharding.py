@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn import functional
 
+from moe_core import checks
 from moe_torch.distributed.layout import Layout, size_of
-from moe_torch.layers.dispatch import Dim
+from moe_torch.layers.dispatch import LAYOUT, Dim
 from moe_torch.layers.experts import MLPExperts
 from moe_torch.ops.tensors import compute_dtype
 
@@ -32,6 +33,9 @@ class ExpertSharding:
         self.wrapper: str | None = None
         self.dtype: torch.dtype | None = None
         self._dims = experts._dims
+        self._tensor_rank = (
+            layout.mesh.get_local_rank(layout.tensor_dim) if layout.tensor_dim else 0
+        )
         self._casts: dict[str, Tensor] | None = None
         self.folded = {
             name: dims.index(Dim.GATE_THEN_UP)
@@ -57,16 +61,20 @@ class ExpertSharding:
         if not part.is_floating_point():  # Packed.
             return part
         value = self._cast(name, part.detach())
-        # The matrices' gradients come fresh from a product, so nothing else can see them.
-        dims, factor = self._dims[name], self.layout.gradient_factor
-        fresh = len(dims) == 3 and Dim.RANK not in dims
-        part = _ScaledCast.apply(part, value, factor, fresh)  # type: ignore[no-untyped-call]
+        dims, (copies, parts) = self._dims[name], self.layout.gradient_ratio
+        if torch.compiler.is_compiling():  # It cannot trace a Function that keeps a dynamic number.
+            factor = part.new_full((), copies, dtype=checks.wide_dtype(part.dtype)) / parts
+            part = _Scaled.apply(part, factor).to(value.dtype)  # type: ignore[no-untyped-call]
+        else:
+            # The matrices' gradients come fresh from a product, so nothing else can see them.
+            fresh = len(dims) == 3 and Dim.RANK not in dims
+            part = _ScaledCast.apply(part, value, copies / parts, fresh)  # type: ignore[no-untyped-call]
         if (dim := self.folded.get(name)) is not None:
             return part.flatten(dim, dim + 1)
         tensor_dim = self.layout.tensor_dim
         if tensor_dim is not None and dims[split_dim(dims)] is Dim.HIDDEN:
             # Each rank adds its share of the output's columns.
-            before = self.layout.mesh.get_local_rank(tensor_dim) * part.shape[1]
+            before = self._tensor_rank * part.shape[1]
             return functional.pad(part, (before, parameter.shape[1] - before - part.shape[1]))
         return part
 
@@ -136,6 +144,17 @@ class _ScaledCast(torch.autograd.Function):
         return grad, None, None, None
 
 
+class _Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, factor: Tensor) -> Tensor:
+        ctx.save_for_backward(factor)
+        return part.view_as(part)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad * ctx.saved_tensors[0], None
+
+
 def split_dim(dims: tuple[Dim, ...]) -> int:
     """The dimension that ``tensor_dim`` cuts: the width, or else the hidden size."""
     return next(dims.index(dim) for dim in (Dim.GATE_THEN_UP, Dim.WIDTH, Dim.HIDDEN) if dim in dims)
@@ -155,10 +174,10 @@ def sharded_experts(model: nn.Module) -> dict[str, tuple[MLPExperts, ExpertShard
 def layout_of(model: nn.Module) -> Layout | None:
     """The first layer's layout; the others may differ only in how they shard the experts."""
     layouts = [sharding.layout for _, sharding in sharded_experts(model).values()]
-    for other in layouts[1:]:
-        if (other.mesh, other.replicated_dim) != (layouts[0].mesh, layouts[0].replicated_dim):
-            raise ValueError(
-                "the model's layers were parallelized with different meshes or replicated_dim; "
-                "use one of each"
-            )
+    layouts += [vars(module)[LAYOUT] for module in model.modules() if LAYOUT in vars(module)]
+    if len({(each.mesh, each.replicated_dim, each.pipeline) for each in layouts}) > 1:
+        raise ValueError(
+            "the model's layers were parallelized with different meshes, replicated_dim or "
+            "pipeline_dim; use one of each"
+        )
     return layouts[0] if layouts else None

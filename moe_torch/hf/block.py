@@ -14,7 +14,7 @@ from moe_torch.hf.families import Family, check_honoured, stock_name
 from moe_torch.hf.lora import accelerate_packed
 from moe_torch.hf.native import activation_of
 from moe_torch.hf.padding import MaskCarrier
-from moe_torch.layers.dispatch import LocalDispatcher
+from moe_torch.layers.dispatch import LocalDispatcher, is_dtensor
 from moe_torch.layers.experts import MLPExperts
 from moe_torch.layers.initialization import initialize, weight_std
 from moe_torch.layers.policy import BIAS_NAME, GateOwner, RoutingPolicy, keeping_fp32, policy_of
@@ -220,6 +220,8 @@ class ConvertedBlock(SparseMLP, GateOwner, internals.CastAwareModule):
         """Start a forward: return its mask and its sequence ids, given or else delivered."""
         delivered = self._carrier.take()
         checks.check_floating("hidden_states", x)
+        if is_dtensor(x):
+            raise ValueError("a converted block takes no DTensor; pass hidden_states.to_local()")
         if not torch.compiler.is_compiling():
             self._follow_assignments()
         if delivered is None or mask is not None:
@@ -227,6 +229,12 @@ class ConvertedBlock(SparseMLP, GateOwner, internals.CastAwareModule):
         delivered = delivered.to(x.device)
         if delivered.dtype == torch.bool:
             return delivered, sequence_ids
+        by_sequence = self._dispatcher.splits_sequences and self._policy.rules.balances_sequences
+        if sequence_ids is None and by_sequence:
+            raise ValueError(
+                "a rank's position_ids do not tell which document a piece of a sequence belongs "
+                "to; with sequence_dim, give a converted model another balance_scope"
+            )
         return delivered != 0, delivered if sequence_ids is None else sequence_ids
 
     def _check_width(self, x: Tensor) -> None:

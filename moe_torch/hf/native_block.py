@@ -32,7 +32,8 @@ class _NativeSubclass(ConvertedBlock):
         state = self.__getstate__()  # type: ignore[no-untyped-call]
         return _blank, (self._behaviour, self._family.native), state
 
-    def _routed(self, x: Tensor, routing: Routing, max_rows: int | None) -> Tensor:
+    def _routed(self, x: Tensor, routing: Routing, is_bounded: bool) -> Tensor:
+        max_rows = self._max_rows if is_bounded else lambda tokens: None
         y, _ = self._dispatcher(x, routing, self._run_experts, max_rows, None)
         return y
 
@@ -78,7 +79,7 @@ class InputScalingBlock(_NativeSubclass):
         # Each slot has an input of its own, so it travels as a token.
         rows = (x[:, None] * weights.reshape(len(x), slots, 1).to(x.dtype)).flatten(0, 1)
         indices = indices.reshape(-1, 1)
-        routed = self._routed(rows, Routing((indices >= 0).to(x.dtype), indices), None)
+        routed = self._routed(rows, Routing((indices >= 0).to(x.dtype), indices), False)
         y = self._run_shared(x) + routed.view(len(x), slots, x.shape[1]).sum(1)
         count_with(y, weights)
         return y.view(hidden_states.shape) if self.return_gate_logits else y, logits
@@ -117,7 +118,7 @@ class _Call:
         # A capacity bounds the slots of each logit, and a block may merge several into an expert.
         is_bounded = self.logits.shape[-1] == block._stacked.num_experts
         flat = Routing(weights.reshape(shape), indices.reshape(shape))
-        y = block._routed(rows, flat, block._max_rows(rows) if is_bounded else None)
+        y = block._routed(rows, flat, is_bounded)
         count_with(y, routing.weights)
         return y.view(x.shape).to(x.dtype)
 

@@ -61,11 +61,14 @@ def write_model(
     """``save_pretrained``, whatever the routing and the adapters are."""
     packed = {name: b._stacked for name, b in _blocks(model) if b._stacked._is_packed}
     is_peft = not hasattr(type(model), "base_model_prefix")
-    if not packed or is_peft or private_api.saves_only_adapters(model):
+    only_adapters = is_peft or private_api.saves_only_adapters(model)
+    is_gathered = kwargs.get("state_dict") is not None and not packed
+    for name, block in () if only_adapters or is_gathered else _blocks(model):
+        check_whole(name, block._stacked, "load its checkpoint on one process, and save there")
+    if not packed or only_adapters:
         type(model).save_pretrained(model, path, **kwargs)
         return
     for name, experts in packed.items():
-        check_whole(name, experts, "load its checkpoint on one process, and save there")
         if model.get_submodule(name).experts is not experts:
             raise ValueError(f"{name} has PEFT's adapters; merge or unload them, or let PEFT save")
     if refused := [key for key in ("push_to_hub", "variant") if kwargs.get(key)]:

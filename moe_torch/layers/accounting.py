@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from moe_core import checks
+from moe_torch.layers import registry
 from moe_torch.layers.ledger import Ledger, Tally
 from moe_torch.layers.repeats import as_in_first_run
 
@@ -143,7 +144,7 @@ class _CompiledAccount(torch.autograd.Function):
 @torch.library.custom_op("moe_torch::bias_of_first_run", mutates_args=(), tags=_TAGS)
 def _bias_op(bias: Tensor, key: Tensor, logits: Tensor) -> Tensor:
     # It takes the logits so that the compiler cannot merge two calls of a layer.
-    ledger = Ledger.find(key)
+    ledger: Ledger | None = registry.find(key)
     return (bias if ledger is None else ledger.bias_of_first_run(bias)).clone()
 
 
@@ -168,7 +169,7 @@ def _count_op(
     histogram: Tensor | None,
     names: str,
 ) -> Tensor:
-    if (ledger := Ledger.find(key)) is not None:
+    if (ledger := registry.find(key)) is not None:
         account_in_forward(weights, ledger, Measures(slots, values, histogram, names))
     return weights.clone()
 
@@ -185,7 +186,7 @@ def _backward_op(
     histogram: Tensor | None,
     names: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if (ledger := Ledger.find(key)) is None:
+    if (ledger := registry.find(key)) is None:
         return grad.clone(), *_no_losses(values, probs)
     tally = Tally(slots, values, histogram, names)
     return grad.clone(), *_differentiate(ledger, tally, has_loss, probs, weight)

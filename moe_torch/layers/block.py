@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_core import checks
+from moe_torch.layers.dispatch import is_dtensor
 from moe_torch.layers.initialization import initialize
 from moe_torch.layers.padding import finite_padding
 from moe_torch.layers.sparse_mlp import SparseMLP
@@ -61,6 +62,8 @@ class MoEBlock(nn.Module):
 
     def forward(self, x: Tensor, mask: Tensor | None = None, **inputs: Any) -> Any:
         """Return ``[..., H]``, or that and the bias. The layer gets ``inputs`` as they are."""
+        if is_dtensor(x):
+            return self.layer._dispatcher.run_on_pieces(self.forward, x, mask, inputs)
         checks.check_floating("x", x)
         checks.check_shape("x", x, (*x.shape[:-1], *self.bias.shape), "with hidden_size last")
         x = finite_padding(x, mask)

@@ -5,6 +5,7 @@ import warnings
 from torch import Tensor, nn
 
 from moe_torch import internals
+from moe_torch.layers.dispatch import as_one_model, is_pipeline_stage
 from moe_torch.layers.policy import BIAS_NAME, GateOwner, RoutingPolicy, policy_of
 from moe_torch.layers.sparse_mlp import SparseMLP
 from moe_torch.layers.wrappers import unwrapped
@@ -17,7 +18,8 @@ Found = tuple[
 def find_gates(model: nn.Module) -> dict[str, tuple[nn.Module, RoutingPolicy]]:
     """Every gate in ``model`` with its policy, by the name of the layer that holds it.
 
-    Of the copies that PEFT makes of a gate, this is the one that is switched on.
+    ``model`` can be a list of pipeline stages. Of the copies that PEFT makes of a gate, this is the
+    one that is switched on.
     """
     return {name: (gate, policy) for name, (_, gate, policy) in find_with_parents(model).items()}
 
@@ -33,8 +35,7 @@ def find_biases(model: nn.Module) -> dict[str, Tensor]:
 
 
 def find_with_parents(model: nn.Module) -> dict[str, Found]:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    model = as_one_model(model)
     found: dict[str, Found] = {}
     seen, custom = set(), {}
     pending: list[tuple[str, nn.Module, nn.Module | None]] = [("", model, None)]
@@ -51,7 +52,7 @@ def find_with_parents(model: nn.Module) -> dict[str, Found]:
             custom[name or "model"] = internals.unwrapped_by_torch(unwrapped(module.gate))
         children = reversed(list(module.named_children()))
         pending += [(f"{name}.{key}" if name else key, child, module) for key, child in children]
-    if not found:
+    if not found and not is_pipeline_stage(model):
         raise ValueError(
             f"model ({type(model).__name__}) has no moe_torch router; build it with SparseMLP or "
             "Router, or convert it with moe_torch.hf.replace_moe_layer"

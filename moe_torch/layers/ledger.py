@@ -1,6 +1,5 @@
 """A router's running counts, and the scale of its auxiliary losses."""
 
-import uuid
 import warnings
 import weakref
 import zlib
@@ -14,13 +13,11 @@ from torch import Tensor, nn
 from moe_core.balance import shares
 from moe_core.quantiles import BINS
 from moe_torch import internals
+from moe_torch.layers import registry
 from moe_torch.layers.dispatch import Dispatcher, LocalDispatcher
 from moe_torch.layers.loss_scale import running_scale
 from moe_torch.layers.repeats import as_in_first_run, backward_notes
 from moe_torch.layers.step_counts import StepCounts
-
-# A compiled graph can hand its operators tensors alone, so they find a ledger by its number.
-_LIVE: weakref.WeakValueDictionary[int, "Ledger"] = weakref.WeakValueDictionary()
 
 
 class Window(IntEnum):
@@ -70,17 +67,12 @@ class Ledger(internals.CastAwareModule):
         # Forwards under a checkpoint of unknown kind that are yet to be recomputed, and whether
         # update_bias has run while there were any.
         self._unseen, self._unseen_are_stale = 0, False
-        self._register()
+        self.number, self.key = registry.register(self)
         self._move(torch.empty(0, device=device).device)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._register()
-
-    @staticmethod
-    def find(key: Tensor) -> "Ledger | None":
-        """The ledger with this ``key``, unless its model is gone."""
-        return _LIVE.get(int(key))
+        self.number, self.key = registry.register(self)
 
     @property
     def step_counts(self) -> Tensor:
@@ -171,11 +163,12 @@ class Ledger(internals.CastAwareModule):
         """In backward, what the auxiliary losses of the running forward are multiplied by."""
         if (scale := running_scale(self.number)) is not None:
             return scale.to(like, copy=True)
-        if self.fixed_scale is None and not self._warned:
+        if self.fixed_scale is None and not self._warned and self._is_microbatch():
             self._warned = True
             warnings.warn(
                 "a router's auxiliary losses are not being trained: call "
-                "moe_torch.with_aux_loss(loss, model).backward(), or switch them off with "
+                "moe_torch.with_aux_loss(loss, model).backward(), or in a pipeline "
+                "set_aux_loss_scale, or switch them off with "
                 "router_loss=False (on a Router: balance_coef=0, z_coef=0)",
                 stacklevel=1,
             )
@@ -184,6 +177,8 @@ class Ledger(internals.CastAwareModule):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def global_slope(self, tally: Tally, probs: Tensor, router_weight: Tensor) -> Tensor:
         """In backward, the gradient of ``probs`` in the balance loss of this step's counts."""
+        if not self._is_microbatch():
+            return torch.zeros_like(probs)
         self._move(probs.device)
         counts, sum_ranks = tally.slots[Window.STATS], self.dispatcher.sum_counts
         is_first = self._step.add(counts, router_weight, sum_ranks)
@@ -192,7 +187,28 @@ class Ledger(internals.CastAwareModule):
             self.losses[0] += (slope * probs).sum()
         return slope
 
+    def report_in_backward(self, name: str, value: Tensor) -> None:
+        """Add the value of a loss that its forward could not know, and so gave as 0."""
+        if (notes := backward_notes((self.number, name))) or not self._is_microbatch():
+            return
+        notes["reported"] = True
+        if name == "balance":
+            self.losses[0] += value
+        else:
+            entry = torch.stack([value, torch.zeros_like(value)]).to(self.losses)
+            self.named_losses[name] = _sum(self.named_losses.get(name), entry)
+
+    def _is_microbatch(self) -> bool:
+        """And not the pass on which a pipeline schedule finds its shapes."""
+        if (pipeline := internals.running_pipeline()) is None:
+            return True
+        if isinstance(self.dispatcher, LocalDispatcher):
+            self.dispatcher.pipeline_ranks = pipeline.ranks
+        return not pipeline.infers_shapes
+
     def _add(self, tally: Tally) -> None:
+        if not self._is_microbatch():
+            return
         self._move(tally.slots.device)  # No hook shows load_state_dict(assign=True).
         self.counts.add_(tally.slots)
         own, *named = tally.losses.split([3, *[1] * len(names := tally.names.split())])
@@ -202,11 +218,6 @@ class Ledger(internals.CastAwareModule):
             self.named_losses[name] = _sum(self.named_losses.get(name), entry)
         if tally.histogram is not None:
             self.histogram = _sum(self.histogram, tally.histogram)
-
-    def _register(self) -> None:
-        self.number = uuid.uuid4().int >> 65  # Also unlike any in a graph that was exported.
-        self.key = torch.tensor(self.number, device="cpu")
-        _LIVE[self.number] = self
 
     def _intercept_cast(self, cast: internals.Cast) -> internals.Cast:
         # Follow the module's device, but neither its dtype nor to_empty's garbage.

@@ -8,10 +8,14 @@ from torch import Tensor, nn
 import moe_core
 from moe_core import Routing
 from moe_core.balance import mean_scores
+from moe_core.routing import forbid_padding
+from moe_core.scores import normalized_scores
 from moe_torch.layers.accounting import Losses, Measures
 from moe_torch.layers.choice import Call
 from moe_torch.layers.initialization import local_part
+from moe_torch.layers.ledger import Ledger
 from moe_torch.layers.rules import Coefficients
+from moe_torch.layers.split_sequences import whole_sequence_loss
 from moe_torch.layers.wrappers import router_weight
 
 
@@ -26,7 +30,7 @@ class Tokens(NamedTuple):
 
 
 def measure(
-    call: Call, coefficients: Coefficients, gate: nn.Module, tokens: Tokens
+    call: Call, coefficients: Coefficients, gate: nn.Module, tokens: Tokens, ledger: Ledger
 ) -> tuple[Measures, Losses]:
     """What a forward adds to the ledger, and the losses to train."""
     rules, (logits, mask, _, chosen, kept) = call.rules, tokens
@@ -38,15 +42,18 @@ def measure(
             logits, rules.top_k, call.bias, score=rules.score, mask=mask
         )
 
-    scope = rules.balance_scope if "balance" in rules.losses else None
+    scope = rules.balance
     named = {name: value.to(logits) for name, value in call.losses.items()}
     terms = list(named.values())
     balance = z = logits.new_zeros(())
+    if scope == "microbatch":
+        balance = moe_core.balance_loss(logits, chosen.indices, score=rules.score, mask=mask)
+    elif scope == "sequence":
+        balance = _sequence_loss(tokens, rules.score, ledger, "balance")
     if scope in ("microbatch", "sequence"):
-        balance = _balance_loss(tokens, rules.score, scope == "sequence")
         terms.append(coefficients.balance * balance)
     if "sequence_balance" in rules.losses:
-        named["sequence_balance"] = _balance_loss(tokens, rules.score, True)
+        named["sequence_balance"] = _sequence_loss(tokens, rules.score, ledger, "sequence_balance")
         terms.append(coefficients.sequence_balance * named["sequence_balance"])
     if "z" in rules.losses:
         z = moe_core.z_loss(logits, mask=mask)
@@ -61,14 +68,13 @@ def measure(
     return Measures(slots, values, histogram, " ".join(named)), losses
 
 
-def _balance_loss(tokens: Tokens, score: str, by_sequence: bool) -> Tensor:
+def _sequence_loss(tokens: Tokens, score: str, ledger: Ledger, name: str) -> Tensor:
+    logits, mask, ids, (_, indices), _ = tokens
+    if ledger.dispatcher.splits_sequences:
+        probs = normalized_scores(forbid_padding(logits, mask), score)
+        return whole_sequence_loss(probs, indices, mask, ids, ledger, name)
     return moe_core.balance_loss(
-        tokens.logits,
-        tokens.chosen.indices,
-        score=score,
-        mask=tokens.mask,
-        per_sequence=by_sequence,
-        sequence_ids=tokens.sequence_ids if by_sequence else None,
+        logits, indices, score=score, mask=mask, per_sequence=True, sequence_ids=ids
     )
 
 

@@ -97,7 +97,7 @@ class RoutingPolicy(nn.Module):
             weights = weights + zero
         if learning:
             tokens = Tokens(checks.checked_logits(logits), mask, sequence_ids, chosen, kept)
-            measures, losses = measure(call, coefficients, gate, tokens)
+            measures, losses = measure(call, coefficients, gate, tokens, self.ledger)
             weights = account(weights, self.ledger, measures, losses)
         elif training:
             weights = account_in_forward(weights, self.ledger, Measures())
@@ -129,9 +129,8 @@ class RoutingPolicy(nn.Module):
     def _check_scope(
         self, rules: Rules, logits: Tensor, gate: nn.Module, sequence_ids: Tensor | None
     ) -> None:
-        scope = rules.balance_scope if "balance" in rules.losses else None
-        by_sequence = scope == "sequence" or "sequence_balance" in rules.losses
-        if by_sequence and logits.dim() < 3 and sequence_ids is None:
+        scope = rules.balance
+        if rules.balances_sequences and logits.dim() < 3 and sequence_ids is None:
             setting = "balance_scope='sequence'" if scope == "sequence" else "sequence_balance_coef"
             raise ValueError(
                 f"{setting} needs x[batch, sequence, hidden] or sequence_ids, "

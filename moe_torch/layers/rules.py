@@ -115,6 +115,15 @@ class Rules:
             raise ValueError("policy='expert_choice' does not normalise; leave normalize unset")
         self._derive()
 
+    @property
+    def balance(self) -> str | None:
+        """The scope of the balance loss, if that is on."""
+        return self.balance_scope if "balance" in self.losses else None
+
+    @property
+    def balances_sequences(self) -> bool:
+        return self.balance == "sequence" or "sequence_balance" in self.losses
+
     def settings(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(self) if each.init}
 

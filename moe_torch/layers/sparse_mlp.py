@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from moe_core import Routing, checks
 from moe_torch import internals
 from moe_torch.layers.accounting import count_with
-from moe_torch.layers.dispatch import Dispatcher, LocalDispatcher, Shared
+from moe_torch.layers.dispatch import Dispatcher, LocalDispatcher, Shared, is_dtensor
 from moe_torch.layers.experts import MLPExperts
 from moe_torch.layers.initialization import blank_linear, checked_factory, initialize
 from moe_torch.layers.padding import finite_padding
@@ -207,10 +207,14 @@ class SparseMLP(nn.Module):
 
         Args:
             x: The tokens. One whose slots are all empty gets only the shared expert's output.
+                After ``parallelize`` with a ``sequence_dim``, it can be a ``DTensor``.
             mask: ``[...]``, True for a real token. Padding has empty slots.
             router_input: In the shape of ``x``, what the router reads in its place.
             **inputs: For the router: ``sequence_ids``, and any that its ``choose`` takes.
         """
+        if is_dtensor(x):
+            inputs["router_input"] = router_input
+            return self._dispatcher.run_on_pieces(self.forward, x, mask, inputs)
         x = self._checked_input(x, mask)
         if router_input is not None:
             checks.check_shape("router_input", router_input, x.shape, "the shape of x")
@@ -255,7 +259,7 @@ class SparseMLP(nn.Module):
         rows, identity = self.fc1_latent_proj(x) if self._is_latent else x, None
         if self._zero_experts:
             routing, identity = _split_identity(routing, unwrapped(self.experts).num_experts)
-        y, y_shared = self._dispatcher(rows, routing, self._run_experts, self._max_rows(x), shared)
+        y, y_shared = self._dispatcher(rows, routing, self._run_experts, self._max_rows, shared)
         if self._is_latent:
             y = self.fc2_latent_proj(y)
         if identity is not None:
@@ -291,8 +295,8 @@ class SparseMLP(nn.Module):
         y: Tensor = self.shared_experts(x)  # type: ignore[misc]
         return y
 
-    def _max_rows(self, tokens: Tensor) -> int | None:
-        return None if (policy := self._policy) is None else policy.max_rows(tokens.shape[0])
+    def _max_rows(self, tokens: int) -> int | None:
+        return None if (policy := self._policy) is None else policy.max_rows(tokens)
 
     @stage("experts")
     def _run_experts(self, x: Tensor, routing: Routing, max_rows: int | None) -> Tensor:

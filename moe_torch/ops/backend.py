@@ -30,6 +30,13 @@ class Saved(NamedTuple):
     counts: Tensor  # [E] int64
 
 
+class RowGradients(NamedTuple):
+    """What the weights' gradients need from the first half of a split backward. Contiguous."""
+
+    dh: Tensor  # [rows, 2I or I]
+    scaled_a: Tensor  # [rows, I]: the activation, times its slot's weight
+
+
 class Gradients(NamedTuple):
     """Uninitialised destinations, which backward fills completely; None where not needed."""
 
@@ -37,6 +44,7 @@ class Gradients(NamedTuple):
     weights: Tensor | None  # contiguous
     up: ProjectionGradients
     down: ProjectionGradients
+    rows: RowGradients | None = None  # Only with x.
 
 
 class Backend(Protocol):
@@ -57,6 +65,11 @@ class Backend(Protocol):
 
     def mlp_backward(self, dy: Tensor, operands: Operands, saved: Saved, out: Gradients) -> None:
         """Fill ``out``. Recompute ``h`` if it was not kept."""
+
+    def mlp_weight_gradients(
+        self, dy: Tensor, operands: Operands, saved: Saved, rows: RowGradients, out: Gradients
+    ) -> None:
+        """Fill ``out.up`` and ``out.down``, from the ``rows`` that ``mlp_backward`` filled."""
 
     def dropout_factors(self, operands: Operands, saved: Saved) -> Tensor:
         """``[rows, I]``: what forward multiplied each filled row's activation by."""

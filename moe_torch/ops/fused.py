@@ -15,7 +15,7 @@ from moe_core import Routing, checks
 from moe_torch import internals
 from moe_torch.formats.packed import Packed
 from moe_torch.ops.activations import Nonlinearity, activation_of, describe
-from moe_torch.ops.backend import Gradients, Operands, Saved
+from moe_torch.ops.backend import Gradients, Operands, RowGradients, Saved
 from moe_torch.ops.composed import composed_mlp
 from moe_torch.ops.offload import on_device
 from moe_torch.ops.projection import Projection, ProjectionGradients, put_together, take_apart
@@ -126,17 +126,31 @@ def _(
 def _backward(
     dy: Tensor, needs: list[bool], tensors: Any, saved: Any, seed: Any, *options: Any
 ) -> list[Tensor]:
+    """``needs`` ends with one for the ``RowGradients``, and ``saved`` with those if known."""
     operands = _operands(on_device(tensors, dy.device), seed, options)
-    grads = _destinations(tensors, needs)
+    grads = _destinations(tensors, needs[:-1])
+    out, rows = _gradients(grads, options[0]), _row_gradients(operands, saved, needs[-1])
     with no_autocast(dy):
         backend = select_backend(options[-1], dy)
-        backend.mlp_backward(dy, operands, Saved(*saved), _gradients(grads, options[0]))
-    return [grad for grad in grads if grad is not None]
+        if known := saved[3:]:
+            backend.mlp_weight_gradients(dy, operands, Saved(*saved[:3]), RowGradients(*known), out)
+        else:
+            out = out._replace(rows=RowGradients(*rows) if rows else None)
+            backend.mlp_backward(dy, operands, Saved(*saved), out)
+    return [grad for grad in (*grads, *rows) if grad is not None]
 
 
 @_backward.register_fake
-def _(dy: Tensor, needs: list[bool], tensors: list[Tensor], *_: Any) -> list[Tensor]:
-    return [grad for grad in _destinations(tensors, needs) if grad is not None]
+def _(
+    dy: Tensor, needs: list[bool], tensors: Any, saved: Any, seed: Any, *options: Any
+) -> list[Tensor]:
+    rows = _row_gradients(_operands(tensors, seed, options), saved, needs[-1])
+    return [grad for grad in (*_destinations(tensors, needs[:-1]), *rows) if grad is not None]
+
+
+def _row_gradients(operands: Operands, saved: Sequence[Tensor], wanted: bool) -> list[Tensor]:
+    widths = (operands.up.data.shape[1], operands.down.data.shape[2]) if wanted else ()
+    return [operands.x.new_empty(saved[1].shape[0], width) for width in widths]
 
 
 def _destinations(tensors: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor | None]:
@@ -173,9 +187,24 @@ def _differentiate(ctx: Any, dy: Tensor | None, *_: Tensor | None) -> tuple[Any,
     if torch.is_grad_enabled() and "lora" in ctx.options[0]:
         grads = _differentiable_backward(dy, needs, tensors, [h, order, counts], seed, ctx.options)
     else:
-        grads = _backward(dy, needs, tensors, [h, order, counts], seed, *ctx.options)
+        grads = _backward_in_halves(ctx, dy, needs, tensors, [h, order, counts], seed)
     found = iter(grads)
     return [next(found) if need else None for need in needs], *rest
+
+
+def _backward_in_halves(
+    ctx: Any, dy: Tensor, needs: list[bool], tensors: Any, saved: list[Tensor], seed: Any
+) -> Sequence[Tensor]:
+    """A pass for the input alone keeps what one for the weights, of the same dy, would repeat."""
+    first, ctx.first_half = getattr(ctx, "first_half", None), None
+    if first and first[0] is dy and first[1] == internals.version_of(dy) and not any(needs[:2]):
+        saved = [*saved, *first[2:]]
+    postponed = any(ctx.needs_input_grad[0][2:]) and not any(needs[2:])
+    keep = needs[0] and postponed and internals.keeps_graph() and not torch.is_grad_enabled()
+    grads: list[Tensor] = _backward(dy, [*needs, keep], tensors, saved, seed, *ctx.options)
+    if keep:
+        ctx.first_half = (dy, internals.version_of(dy), *grads[-2:])
+    return grads
 
 
 def _differentiable_backward(
@@ -223,8 +252,10 @@ def _(tensors: Any, indices: Any, seed: Any, rows: int, _: bool, *options: Any, 
 
 @register_flop_formula(torch.ops.moe_torch.expert_mlp_backward, get_raw=True)
 def _(dy: Any, needs: Any, tensors: Any, saved: Any, seed: Any, *options: Any, **_: Any) -> int:
-    operands, (h, order, _counts) = _operands(tensors, seed, options), saved
-    out = _gradients([t if n else None for t, n in zip(tensors, needs, strict=True)], options[0])
+    operands, (h, order, _counts, *known) = _operands(tensors, seed, options), saved
+    out = _gradients([t if n else None for t, n in zip(tensors, needs, strict=False)], options[0])
+    if known:
+        return (_flops(out.up) + _flops(out.down)) * int(order.shape[0])
     needs_dh = out.x is not None or out.up.is_wanted
     up_products = int(out.x is not None) + int(h.shape[0] < order.shape[0])
     flops = _flops(operands.up[:4]) * up_products + _flops(out.up) + _flops(out.down)

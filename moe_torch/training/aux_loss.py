@@ -38,8 +38,9 @@ def set_aux_loss_scale(model: nn.Module, scale: float | None) -> None:
     """Train the auxiliary losses at a fixed scale, on a pipeline stage that never sees the loss.
 
     Args:
-        model: The stage.
-        scale: What the last stage multiplies its loss by, such as ``1 / microbatches``. ``None``
+        model: The stage, or a list of this rank's.
+        scale: What multiplies a microbatch's mean loss before its backward. That is 1 under torch's
+            schedules, which divide the gradients afterwards, unless ``scale_grads=False``. ``None``
             undoes this call. ``with_aux_loss`` overrides it for its own backward pass.
     """
     if scale is not None:

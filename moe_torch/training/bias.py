@@ -5,6 +5,7 @@ import torch.distributed as dist
 from torch import nn
 
 from moe_core import bias_update, quantile_update
+from moe_torch.layers.dispatch import LocalDispatcher
 from moe_torch.layers.gates import find_biases, find_gates
 
 
@@ -16,7 +17,7 @@ def update_bias(model: nn.Module, *, group: "dist.ProcessGroup | None" = None) -
     so every rank must call it.
 
     Args:
-        model: Has at least one router with a ``bias_rate``.
+        model: Has at least one router with a ``bias_rate``; or a list of pipeline stages.
         group: Sum the counts over these ranks, such as those of one pipeline stage. Default: the
             mesh given to ``parallelize``, or else all ranks.
 
@@ -28,9 +29,9 @@ def update_bias(model: nn.Module, *, group: "dist.ProcessGroup | None" = None) -
         >>> layer.gate.e_score_correction_bias.sort().values
         tensor([-0.5000,  0.5000,  0.5000,  0.5000])
     """
-    biases = find_biases(model)
-    biased = [(biases[n], policy) for n, (_, policy) in find_gates(model).items() if n in biases]
-    if not biased:
+    biases, gates = find_biases(model), find_gates(model)
+    biased = [(biases[name], policy) for name, (_, policy) in gates.items() if name in biases]
+    if gates and not biased:
         raise ValueError(
             "model has no balancing bias; pass bias_rate to Router or to replace_moe_layer"
         )
@@ -40,7 +41,7 @@ def update_bias(model: nn.Module, *, group: "dist.ProcessGroup | None" = None) -
         if group is None:
             load = policy.ledger.dispatcher.sum_counts(load)
         else:
-            dist.all_reduce(load, group=group)
+            load = LocalDispatcher([group]).sum_counts(load)
         if rules.bias_rule == "quantile":
             updated = quantile_update(bias.view(-1), load, rules.top_k, rate).view_as(bias)
         else:

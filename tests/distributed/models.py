@@ -92,6 +92,7 @@ class Setup(NamedTuple):
     replicated_dim: str | None = None
     dispatcher: str = "alltoall"
     chunks: int = 1
+    max_tokens: int | None = None
 
     def __str__(self):
         changed = [(k, v) for k, v in self._asdict().items() if v != self._field_defaults.get(k)]

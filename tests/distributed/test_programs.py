@@ -1,5 +1,6 @@
 """The example and the benchmark, started as users start them."""
 
+import argparse
 import contextlib
 import io
 import json
@@ -8,6 +9,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -41,6 +43,27 @@ def test_the_example_learns_under_torchrun_and_resumes_on_more_ranks(tmp_path):
     assert float(re.findall(r"loss (\S+)", output)[0]) < first
 
 
+def pipeline_example(path, pp, ep, steps):
+    from examples import pipeline
+
+    options = {"pp": pp, "ep": ep, "steps": steps, "save_every": 9, "dtype": "float64"}
+    with (
+        mock.patch.object(pipeline, "SEQUENCES", 16),
+        mock.patch.object(pipeline, "CONTEXT", 8),
+        contextlib.redirect_stdout(io.StringIO()) as output,
+    ):
+        pipeline.train(argparse.Namespace(folder=path, **options))
+    return [float(loss) for loss in re.findall(r"loss (\S+)", output.getvalue())]
+
+
+def test_the_pipeline_example_resumes_in_another_layout_at_the_unbroken_runs_loss(tmp_path):
+    unbroken = run(2, pipeline_example, path=tmp_path / "whole", pp=1, ep=2, steps=3)[0]
+    first = run(8, pipeline_example, path=tmp_path / "cut", pp=2, ep=2, steps=1)[0]
+    rest = run(4, pipeline_example, path=tmp_path / "cut", pp=2, ep=1, steps=3)[0]
+    assert first + rest == pytest.approx(unbroken, abs=1e-8)
+    assert unbroken[-1] < unbroken[0]
+
+
 def bench_inside_a_job():
     os.environ["LOCAL_WORLD_SIZE"] = "4"
     return bench_distributed(**SMALL, chunks=(1, 2), repeats=1)
@@ -51,7 +74,7 @@ def test_the_benchmark_uses_the_ranks_of_a_job_and_only_the_first_reports():
     assert others == [[], [], []]
     rows = {(row["dispatcher"], row["chunks"]): row for row in json.loads(json.dumps(first))}
     assert len(rows) == 6
-    assert rows["allgather", 1]["bytes_sent"] == 3 * (32 * (4 * 16 * 4 + 12 * 4) + 64)
+    assert rows["allgather", 1]["bytes_sent"] == 3 * (32 * (4 * 16 * 4 + 12 * 4) + 24)
     assert rows["alltoall", 1]["bytes_sent"] < rows["allgather", 1]["bytes_sent"]
     far = {kind: row["bytes_between_nodes"] for (kind, _), row in rows.items()}
     assert far["hierarchical"] < far["alltoall"] < far["allgather"]

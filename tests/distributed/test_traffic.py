@@ -8,9 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from moe_torch import SparseMLP
+from moe_torch import SparseMLP, internals
 from moe_torch import distributed as md
-from moe_torch.distributed import exchanges
 from moe_torch.distributed.traffic import Traffic
 from tests.distributed.models import Setup
 from tests.distributed.ranks import Pool, everyones, mesh_of, on_ranks
@@ -42,7 +41,7 @@ def test_all_to_all_sends_at_most_half_the_bytes_of_one_row_per_slot():
     rank, homes = dist.get_rank(), indices // (E // 4)
     rows = [int((homes == other).any(1).sum()) for other in range(4)]
     all_rows = everyones(rows)
-    header = 8 * 8
+    header = 3 * 8
     for other in set(range(4)) - {rank}:
         ours, theirs = rows[other] * (8 * H + 8 * K), all_rows[other][rank] * (8 * H + 4 * K)
         assert sent[other] == header + ours + theirs
@@ -59,14 +58,14 @@ def test_latent_rows_are_narrower_and_zero_experts_send_nothing(options):
     rank, row = dist.get_rank(), 8 * options.get("latent_size", H)
     for other in set(range(4)) - {rank}:
         ours, theirs = rows[rank][other] * (row + 8 * K), rows[other][rank] * (row + 4 * K)
-        assert sent[other] == 8 * 8 + ours + theirs
+        assert sent[other] == 3 * 8 + ours + theirs
     assert sent.total() < 0.5 * measure(Setup("ep4"))[0].total()
 
 
 @on_ranks(4)
 def test_all_gather_sends_every_row_to_every_rank():
     sent, _ = measure(Setup("ep4", dispatcher="allgather"))
-    assert sent.total() == 3 * (T * (4 * H * 4 + 12 * K) + 8 * 8)
+    assert sent.total() == 3 * (T * (4 * H * 4 + 12 * K) + 3 * 8)
 
 
 @on_ranks(8)
@@ -123,7 +122,9 @@ def test_the_host_reads_the_device_once_for_each_stage(setup, stages):
     routing = layer.gate(x := torch.randn(9, 4, requires_grad=True))[1]
     # As on a GPU, where the checks of values are skipped.
     with mock.patch("moe_core.checks.is_readable", return_value=False), Reads() as reads:
-        layer._dispatcher(x, routing, lambda x, routing, _: x * routing[0][:, :1], None, None)
+        layer._dispatcher(
+            x, routing, lambda x, routing, _: x * routing[0][:, :1], lambda _: None, None
+        )
     assert reads.count == stages
 
 
@@ -132,11 +133,16 @@ def test_the_host_reads_the_device_once_for_each_stage(setup, stages):
 def test_transfers_are_under_way_during_every_product_in_both_passes(setup, stages):
     layer = SparseMLP(8, 4, 4, router_loss=False, shared_intermediate_size=4)
     setup._replace(chunks=4).parallelize(layer)
-    travelling, during, after = set(), [], exchanges._after
+    travelling, during = set(), []
 
-    def watched(work, result):
-        travelling.add(work)
-        return lambda: (travelling.remove(work), after(work, result)())[1]
+    class Watch(Traffic):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = super().__torch_dispatch__(func, types, args, kwargs)
+            if func in internals.collectives():
+                travelling.add(id(result))
+            elif func is torch.ops._c10d_functional.wait_tensor.default:
+                travelling.remove(id(args[0]))
+            return result
 
     def note(module, _, y):
         during.append((type(module).__name__, len(travelling)))
@@ -144,7 +150,7 @@ def test_transfers_are_under_way_during_every_product_in_both_passes(setup, stag
 
     for module in (layer.experts, layer.shared_experts):
         module.register_forward_hook(note)
-    with mock.patch.object(exchanges, "_after", watched):
+    with Watch():
         layer(torch.randn(12, 4, requires_grad=True)).sum().backward()
     assert [name for name, _ in during] == ["SharedExpert", *["MLPExperts"] * 8, "SharedExpert"]
     assert all(count > 0 for _, count in during)
@@ -177,3 +183,19 @@ def one_rank_of_256():
 def test_one_rank_of_256_runs_on_the_fake_process_group():
     with Pool(1, "fake") as pool:
         pool.run(one_rank_of_256)
+
+
+def simulated():
+    from benchmarks import simulate
+
+    return simulate.simulate(1, 4096, "alltoall")
+
+
+def test_one_rank_of_a_deepseek_sized_layout_steps_on_fake_tensors_and_sends_the_formulas_bytes():
+    with Pool(1, "fake") as pool:
+        [(_, found)] = pool.run(simulated)
+    assert found["sent by the exchange"] == pytest.approx(
+        documented(4096, 7168, 2, 256, 8, 32), rel=0.01
+    )
+    # fp32 weights and two moments of 4 of the layer's 256 experts, and a little else.
+    assert found["weights and AdamW"] == pytest.approx(12 * 4 * 3 * 7168 * 2048, rel=0.01)

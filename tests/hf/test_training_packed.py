@@ -90,11 +90,12 @@ def test_pefts_merge_says_that_it_expands(publish, tmp_path):
 def test_generate_gives_stocks_text(publish, tmp_path):
     twin, inputs = publish(tmp_path), batch()
     options = {"attention_mask": inputs["attention_mask"][:2], "max_new_tokens": 8}
-    got, expected = (
+    got, mapped, expected = (
         model.generate(inputs["input_ids"][:2], do_sample=False, **options)
-        for model in (from_pretrained(tmp_path), twin)
+        for model in (from_pretrained(tmp_path), from_pretrained(tmp_path, offload=True), twin)
     )
     assert torch.equal(got, expected)
+    assert torch.equal(mapped, expected)
 
 
 @pytest.mark.parametrize("offload", [False, True])
@@ -142,7 +143,8 @@ def test_trls_trainers_follow_stock(kind, tmp_path):
     tokenizer.pad_token, tokenizer.eos_token = "<pad>", "<unk>"
     tokenizer.save_pretrained(folder)
     twin, runs = folders.compressed_tensors(tmp_path), []
-    for model, prepare in ((from_pretrained(folder), attach), (twin, lambda trainer: trainer)):
+    packed = from_pretrained(folder, offload=kind == "DPO")
+    for model, prepare in ((packed, attach), (twin, lambda trainer: trainer)):
         settings = {"max_steps": 2, "optim": "sgd", "learning_rate": 0.5}
         prepare(
             trl.trainer_for(kind, model, folder, tmp_path / "out", trl.lora(), **settings)

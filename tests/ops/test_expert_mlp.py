@@ -2,9 +2,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
 
 from moe_core import Routing, route
-from moe_torch import ClampedSwiGLU, expert_mlp
+from moe_torch import ClampedSwiGLU, MLPExperts, add_lora, expert_mlp
 from tests import reference
 from tests.conftest import Target
 from tests.ops.cases import assert_near, compare, problem, run
@@ -286,3 +287,29 @@ def test_bad_input_is_named(change, error, message):
     }
     with pytest.raises(error, match=message):
         expert_mlp(**arguments | change)
+
+
+@pytest.mark.parametrize("recompute", [None, "full"])
+@pytest.mark.parametrize("adapted", [False, True])
+def test_the_halves_of_a_split_backward_equal_the_whole_and_repeat_no_product(
+    target, adapted, recompute
+):
+    options = {"bias": True, "dropout": 0.2, "recompute": recompute, "backend": target.backend}
+    experts = MLPExperts(3, 16, 16, **options, device=target.device)
+    for parameter in add_lora(experts, 2, 4).adapter.parameters() if adapted else ():
+        torch.nn.init.normal_(parameter)
+    x, dy, other = torch.randn(3, 9, 16, device=target.device).unbind()
+    weights = [parameter for parameter in experts.parameters() if parameter.requires_grad]
+    y = experts(x.requires_grad_(), route(torch.randn(9, 3, device=target.device), 2))
+
+    def backward(*passes):
+        with FlopCounterMode(display=False) as counter:
+            grads = [
+                g for t, grad in passes for g in torch.autograd.grad(y, t, grad, retain_graph=True)
+            ]
+        return grads, counter.get_total_flops()
+
+    whole = backward(([x, *weights], dy))
+    torch.testing.assert_close(backward(([x], dy), (weights, dy)), whole)
+    # What the first half kept is of no use to a pass with another gradient.
+    torch.testing.assert_close(backward(([x], other), (weights, dy))[0][1:], whole[0][1:])

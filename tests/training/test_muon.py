@@ -120,8 +120,14 @@ def test_other_optimizers_than_the_saved_ones_are_refused_before_loading(tmp_pat
     save_checkpoint(tmp_path, *run())
     layer, optimizers = run()
     before = copy.deepcopy(layer.state_dict())
-    for given in (optimizers[0], optimizers[::-1]):
-        with pytest.raises(ValueError, match="checkpoint's is Muon and AdamW; pass a list"):
+    for given, message in [
+        (optimizers[0], r"trains gate\.weight; pass a list of all"),
+        (
+            torch.optim.AdamW(layer.parameters()),
+            "is AdamW, but the checkpoint's is Muon for experts",
+        ),
+    ]:
+        with pytest.raises(ValueError, match=message):
             load_checkpoint(tmp_path, layer, given)
     assert_close(layer.state_dict(), before)
     with pytest.raises(ValueError, match=r"several optimizers hold gate\.weight"):

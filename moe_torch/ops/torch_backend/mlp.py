@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from moe_core import sort_by_expert
-from moe_torch.ops.backend import Gradients, Operands, Saved
+from moe_torch.ops.backend import Gradients, Operands, RowGradients, Saved
 from moe_torch.ops.torch_backend import blas, nonlinearity
 from moe_torch.ops.torch_backend.blocks import Block, plan_blocks, zero_idle
 from moe_torch.ops.torch_backend.nonlinearity import DropoutMasks
@@ -115,6 +115,8 @@ def mlp_backward(dy: Tensor, operands: Operands, saved: Saved, out: Gradients) -
             torch.sum(torch.mul(g.to(wide), a, out=spare), 1, out=d_scales[span])
             if down.bias is not None:
                 d_scales[span] += dot_bias(d_out.to(wide), down.bias, block)
+        if out.rows is not None:
+            torch.mul(a, scales, out=out.rows.scaled_a[span])
         if out.down.needs_input:
             accumulate(d_out, a.mul_(scales), down, block, out.down, low)
         if out.down.bias is not None:
@@ -124,6 +126,8 @@ def mlp_backward(dy: Tensor, operands: Operands, saved: Saved, out: Gradients) -
 
         g.mul_(scales if mask is None else mask.mul_(scales))
         nonlinearity.backward(h, g, step, dh)
+        if out.rows is not None:
+            out.rows.dh[span] = dh
         low = None
         if dx is not None:
             dx_rows, low = project(dh, up_back, block, d_out)
@@ -136,6 +140,26 @@ def mlp_backward(dy: Tensor, operands: Operands, saved: Saved, out: Gradients) -
         out.x.copy_(dx)
     if out.weights is not None:
         out.weights.zero_().view(-1)[run.slots] = d_scales
+    _zero_idle(run, out)
+
+
+def mlp_weight_gradients(
+    dy: Tensor, operands: Operands, saved: Saved, rows: RowGradients, out: Gradients
+) -> None:
+    run, dy = _Pass(operands, saved), dy.contiguous()
+    for block in run.blocks:
+        dh, scaled_a = (tensor[block.span] for tensor in rows)
+        d_out = run.gather("dy", block, dy)
+        accumulate(d_out, scaled_a, operands.down, block, out.down, None)
+        accumulate(dh, run.gather("x", block, operands.x), operands.up, block, out.up, None)
+        if out.down.bias is not None:
+            block.sum(d_out * run.inner_scales[block.span], out.down.bias)
+        if out.up.bias is not None:
+            block.sum(dh, out.up.bias)
+    _zero_idle(run, out)
+
+
+def _zero_idle(run: _Pass, out: Gradients) -> None:
     for grad in (*out.up, *out.down):
         if grad is not None:
             zero_idle(run.sizes, grad)

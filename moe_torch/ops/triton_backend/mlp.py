@@ -4,7 +4,7 @@ from torch import Tensor
 
 from moe_core.permutation import check_rows_fit
 from moe_torch.ops.activations import describe
-from moe_torch.ops.backend import Gradients, Operands, Saved
+from moe_torch.ops.backend import Gradients, Operands, RowGradients, Saved
 from moe_torch.ops.projection import Projection
 from moe_torch.ops.triton_backend import adapters, launch, products, slots
 from moe_torch.ops.triton_backend.products import Differentiated, Rows
@@ -28,31 +28,50 @@ def mlp_forward(
 
 
 def mlp_backward(dy: Tensor, operands: Operands, saved: Saved, out: Gradients) -> None:
+    _backward(dy, operands, saved, None, out)
+
+
+def mlp_weight_gradients(
+    dy: Tensor, operands: Operands, saved: Saved, rows: RowGradients, out: Gradients
+) -> None:
+    _backward(dy, operands, saved, rows, out)
+
+
+def _backward(
+    dy: Tensor, operands: Operands, saved: Saved, known: RowGradients | None, out: Gradients
+) -> None:
     up, d_up = adapters.padded(operands.up, out.up)
     down, d_down = adapters.padded(operands.down, out.down)
-    _backward(dy, operands._replace(up=up, down=down), saved, out._replace(up=d_up, down=d_down))
+    padded = out._replace(up=d_up, down=d_down)
+    _launch_backward(dy, operands._replace(up=up, down=down), saved, known, padded)
     adapters.unpad(d_up, out.up)
     adapters.unpad(d_down, out.down)
 
 
-def _backward(dy: Tensor, operands: Operands, saved: Saved, out: Gradients) -> None:
+def _launch_backward(
+    dy: Tensor, operands: Operands, saved: Saved, known: RowGradients | None, out: Gradients
+) -> None:
     x, weights, up, down, step, seed = operands
     rows, columns, (hidden, width) = saved.order.shape[0], up.data.shape[1], down.data.shape[1:]
     (_, counts, tokens, inverse), scales = slots.unpack(saved.order, saved.counts, weights)
     x_rows, dy_rows = Rows(launch.unit_stride(x), tokens), Rows(launch.unit_stride(dy), tokens)
 
-    h, back = saved.h, down.transposed()
-    if h.shape[0] < rows:
-        h = x.new_empty(rows, columns)
-        products.project_and_activate(x_rows, up, counts, step, None, h, None)
-    dh = x.new_empty(rows, columns) if out.x is not None or out.up.is_wanted else None
-    scaled_a = x.new_empty(rows, width) if out.down.needs_input else None
-    parts = products.count_partials(dy_rows, back) + (down.bias is not None)
-    partials = None if out.weights is None else weights.new_empty(rows, parts)
-    low = products.project_and_differentiate(
-        dy_rows, scales, back, counts, step, seed, h, Differentiated(dh, scaled_a, partials)
-    )
-    del h
+    dh, scaled_a = known or out.rows or (None, None)
+    low = partials = None
+    if known is None:
+        h, back = saved.h, down.transposed()
+        if h.shape[0] < rows:
+            h = x.new_empty(rows, columns)
+            products.project_and_activate(x_rows, up, counts, step, None, h, None)
+        if out.rows is None:
+            dh = x.new_empty(rows, columns) if out.x is not None or out.up.is_wanted else None
+            scaled_a = x.new_empty(rows, width) if out.down.needs_input else None
+        parts = products.count_partials(dy_rows, back) + (down.bias is not None)
+        partials = None if out.weights is None else weights.new_empty(rows, parts)
+        low = products.project_and_differentiate(
+            dy_rows, scales, back, counts, step, seed, h, Differentiated(dh, scaled_a, partials)
+        )
+        del h
 
     if out.weights is not None and partials is not None:
         if down.bias is not None:
@@ -60,7 +79,7 @@ def _backward(dy: Tensor, operands: Operands, saved: Saved, out: Gradients) -> N
         slots.add_partials(partials, inverse, out.weights)
     if out.up.is_wanted or out.down.is_wanted:
         plan = schedule(counts, rows, hidden, width)
-    if scaled_a is not None:
+    if scaled_a is not None and out.down.needs_input:
         accumulate(dy_rows, Rows(scaled_a), down, counts, plan, out.down, low)
     if out.down.bias is not None:  # A bias is a weight whose input is always 1.
         outer(plan, dy_rows, Rows(scales.to(x.dtype)[:, None]), out.down.bias[:, :, None])
