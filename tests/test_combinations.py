@@ -174,7 +174,7 @@ def test_any_combination_equals_the_reference(features, mode):
     (check_with_dropout if features["dropout"] else check)(features, mode)
 
 
-@settings(max_examples=8, deadline=None, derandomize=True, phases=["generate"])
+@settings(max_examples=5, deadline=None, derandomize=True, phases=["generate"])
 @given(FEATURES, st.sampled_from([mode for mode in MODES if "compiled" in mode]))
 def test_any_compiled_combination_equals_the_reference(features, mode):
     (check_with_dropout if features["dropout"] else check)(features, mode)

@@ -23,6 +23,7 @@ from moe_torch.distributed.layout import Layout, merge
 from moe_torch.distributed.replicas import confine, mesh_over, sync_parameters
 from moe_torch.distributed.sharding import layout_of, sharded_experts
 from moe_torch.layers.block import MoEBlock
+from moe_torch.layers.dispatch import is_pipeline_stage
 from moe_torch.layers.experts import MLPExperts
 from moe_torch.layers.policy import policy_of
 from moe_torch.layers.router import Router
@@ -137,6 +138,8 @@ def _checked_units(model: nn.Module, units: Iterable[Any]) -> list[nn.Module]:
         matches = [
             m for m in modules if m is unit or (isinstance(unit, type) and isinstance(m, unit))
         ]
+        if not matches and isinstance(unit, type) and is_pipeline_stage(model):
+            continue  # Another stage has such units.
         if not matches:
             label = getattr(unit, "__name__", type(unit).__name__)
             raise ValueError(f"units holds a {label} that is not in the model")

@@ -199,7 +199,7 @@ class OneRank:
         options = (
             {"mp_policy": MixedPrecisionPolicy(torch.float64, torch.float64)} if run.mixed else {}
         )
-        return md.fsdp(stage, units=list(stage.layers.values()), **options)
+        return md.fsdp(stage, units=[MoEBlock], **options)
 
     def step(self, number):
         run, pipeline = self.run, self.mesh["pp"] if self.run.schedule else None

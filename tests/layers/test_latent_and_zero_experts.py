@@ -10,7 +10,7 @@ import moe_core
 import moe_torch
 from moe_torch import MLPExperts, MoEBlock, Router, SharedExpert, SparseMLP
 from tests import reference
-from tests.layers.toys import MODES, gradients, paired
+from tests.layers.toys import MAIN_MODES, MODES, gradients, paired
 
 KINDS = [{"zero_experts": 3}, {"latent_size": 5}, {"zero_experts": 3, "latent_size": 5}]
 
@@ -25,7 +25,7 @@ def by_hand(layer, x, mask):
     )
 
 
-@pytest.mark.parametrize(("kind", "mode"), paired(KINDS, MODES), ids=str)
+@pytest.mark.parametrize(("kind", "mode"), paired(KINDS, MAIN_MODES), ids=str)
 def test_output_and_gradients_equal_the_formula(kind, mode):
     layer = SparseMLP(4, 8, 6, 3, router_loss=False, shared_intermediate_size=7, **kind).double()
     x, mask = torch.randn(2, 9, 8).double().requires_grad_(), torch.rand(2, 9) < 0.8

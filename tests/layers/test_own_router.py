@@ -31,7 +31,7 @@ from moe_torch import (
     with_aux_loss,
 )
 from tests import reference
-from tests.layers.toys import MODES, checkpointed, compiled, gradients, paired
+from tests.layers.toys import MAIN_MODES, MODES, checkpointed, compiled, gradients, paired
 
 H, E = 8, 6
 IDS = torch.arange(10).view(2, 5)
@@ -76,7 +76,7 @@ def dense_gates(kind, layer, logits):
     return probs * chosen, balance + z - 1e-4 * (probs * probs.log()).sum(-1).mean()
 
 
-@pytest.mark.parametrize(("kind", "mode"), paired(ROUTERS, MODES))
+@pytest.mark.parametrize(("kind", "mode"), paired(ROUTERS, MAIN_MODES))
 def test_the_examples_equal_their_dense_formulas_however_they_are_called(kind, mode):
     layer, x = layer_of(kind), tokens()
     gates, aux = dense_gates(kind, layer, x[MASK] @ layer.gate.weight.T)

@@ -126,9 +126,14 @@ def test_checkpointing_changes_nothing(reentrant):
 @pytest.mark.parametrize(
     ("format", "fused", "backend"),
     [
-        *((f, True, "aot_eager") for f in FORMATS),
+        *(
+            pytest.param(
+                f, True, "aot_eager", marks=() if f in ("int4", "nvfp4") else pytest.mark.long
+            )
+            for f in FORMATS
+        ),
         ("nvfp4", False, "aot_eager"),
-        ("int4", True, "inductor"),
+        pytest.param("int4", True, "inductor", marks=pytest.mark.long),
     ],
 )
 def test_it_compiles_to_one_graph(format, fused, backend):

@@ -16,7 +16,7 @@ from moe_torch import (
     update_bias,
     with_aux_loss,
 )
-from tests.layers.toys import MODES, compiled, gradients
+from tests.layers.toys import MAIN_MODES, MODES, compiled, gradients, paired
 
 START = {"top_k": 2, "bias_rate": 0.1, "balance_coef": 0.5, "z_coef": 0.1, "noise": "gaussian"}
 START |= {"noise_std": 0.5, "sequence_balance_coef": 0.2}
@@ -56,8 +56,7 @@ def test_a_changed_router_equals_one_that_was_built_so(change, assign):
         assert_close(results[0], results[2])
 
 
-@pytest.mark.parametrize("kind", [Router, TopPRouter])
-@pytest.mark.parametrize("scope", ["microbatch", "global"])
+@pytest.mark.parametrize(("kind", "scope"), paired([Router, TopPRouter], ["microbatch", "global"]))
 def test_a_compiled_layer_follows_new_coefficients_without_recompiling(kind, scope):
     layer, twin = (build(kind, balance_scope=scope) for _ in range(2))
     call = compiled(layer)
@@ -71,7 +70,7 @@ def test_a_compiled_layer_follows_new_coefficients_without_recompiling(kind, sco
     assert_close(step(layer, call), step(twin))
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", MAIN_MODES)
 @pytest.mark.parametrize("kind", [Router, TopPRouter])
 def test_a_forward_in_flight_keeps_its_coefficients(kind, mode):
     layer, expected = (
@@ -85,7 +84,13 @@ def test_a_forward_in_flight_keeps_its_coefficients(kind, mode):
 
 
 @pytest.mark.parametrize(
-    "mode", ["checkpoint", "reentrant", "compiled-in-checkpoint", "compiled-in-reentrant"]
+    "mode",
+    [
+        "checkpoint",
+        "reentrant",
+        pytest.param("compiled-in-checkpoint", marks=pytest.mark.long),
+        "compiled-in-reentrant",
+    ],
 )
 @pytest.mark.parametrize(
     "change", [{"top_k": 3}, {"capacity_factor_train": 0.1, "min_capacity": 0}], ids=str

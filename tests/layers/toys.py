@@ -52,6 +52,11 @@ MODES = {
 }
 
 
+# Compiling takes seconds, so most tests run one compiled mode of each nesting by default.
+_LONG = ("compiled", "compiled-dynamic", "reentrant-in-compiled", "compiled-in-checkpoint")
+MAIN_MODES = [pytest.param(m, marks=pytest.mark.long) if m in _LONG else m for m in MODES]
+
+
 def gradients(module: nn.Module):
     found = {name: p.grad for name, p in module.named_parameters() if p.grad is not None}
     module.zero_grad()
@@ -59,11 +64,11 @@ def gradients(module: nn.Module):
 
 
 def paired(first, second):
-    """All pairs. Those that run by default hold every value of both, and the rest are long."""
-    return [
-        pytest.param(
-            a, b, marks=() if (i - j) % min(len(first), len(second)) == 0 else pytest.mark.long
-        )
-        for i, a in enumerate(first)
-        for j, b in enumerate(second)
-    ]
+    """All pairs. A diagonal of them runs by default, and the rest are long."""
+    pairs = []
+    for i, a in enumerate(first):
+        for j, b in enumerate(second):
+            is_long = isinstance(b, type(pytest.param(0)))
+            marks = pytest.mark.long if is_long or (i - j) % min(len(first), len(second)) else ()
+            pairs.append(pytest.param(a, b.values[0] if is_long else b, marks=marks))
+    return pairs

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from moe_torch import SparseMLP, routing_stats, set_aux_loss_scale, with_aux_loss
-from tests.layers.toys import MODES, checkpointed, router_gradient, tokens, toy
+from tests.layers.toys import MAIN_MODES, MODES, checkpointed, router_gradient, tokens, toy
 
 
 def only_aux(y, model):
@@ -38,7 +38,7 @@ def test_accumulation_divides_the_loss_with_forwards_in_flight(mode):
     assert router_gradient(layer) == pytest.approx([0.375, -0.375])
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", MAIN_MODES)
 def test_a_sum_of_results_equals_their_separate_passes(mode):
     layer = toy()
     call = MODES[mode](layer)
@@ -81,7 +81,7 @@ ENDS_OF_A_STEP = {
 }
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", MAIN_MODES)
 def test_global_scope_takes_the_counts_of_the_step_so_far(mode):
     layer = toy(balance_scope="global")
     call = MODES[mode](layer)

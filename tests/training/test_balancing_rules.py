@@ -7,7 +7,7 @@ from torch.testing import assert_close
 import moe_core
 from moe_torch import Router, routing_stats, update_bias, with_aux_loss
 from moe_torch.distributed import load_checkpoint, save_checkpoint
-from tests.layers.toys import MODES, compiled, gradients
+from tests.layers.toys import MAIN_MODES, MODES, compiled, gradients
 
 INDUCTOR = pytest.param("inductor", marks=pytest.mark.long)
 
@@ -50,7 +50,7 @@ def test_a_few_updates_even_out_the_load():
     assert loads[-1] < 1.01
 
 
-@pytest.mark.parametrize("mode", [*MODES, INDUCTOR])
+@pytest.mark.parametrize("mode", [*MAIN_MODES, INDUCTOR])
 def test_microbatches_padding_and_a_restart_inside_the_step_change_no_bit(mode, tmp_path):
     whole, first, second, x = *(skewed().double() for _ in range(3)), torch.randn(60, 16).double()
     feed(whole, x[:50])
@@ -80,7 +80,7 @@ def test_what_the_quantile_rule_cannot_balance_is_refused(options, message):
         skewed(**options)
 
 
-@pytest.mark.parametrize("mode", [*MODES, INDUCTOR])
+@pytest.mark.parametrize("mode", [*MAIN_MODES, INDUCTOR])
 def test_packed_documents_have_the_loss_and_gradient_of_separate_ones(mode):
     gate = Router(8, 4, 2, balance_scope="sequence", balance_coef=1.0, z_coef=0.0, init_std=1.0)
     x, ids = torch.randn(2, 7, 8), torch.tensor([[5, 5, 5, 2, 2, 2, 2], [5, 5, 9, 9, 9, 9, 0]])

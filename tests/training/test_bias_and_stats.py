@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from moe_torch import Router, SparseMLP, routing_stats, update_bias
-from tests.layers.toys import MODES, tokens, toy
+from tests.layers.toys import MAIN_MODES, MODES, tokens, toy
 
 
 def biased(**options):
@@ -21,7 +21,7 @@ def test_recomputation_counts_tokens_once(mode):
     assert layer.gate.e_score_correction_bias.tolist() == pytest.approx([-0.001, 0.001])
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", MAIN_MODES)
 @pytest.mark.parametrize("frozen", [False, True])
 def test_two_backward_passes_count_a_forward_once(mode, frozen):
     layer = biased()

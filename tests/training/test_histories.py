@@ -1,7 +1,7 @@
 """Any history of a training loop leaves the gradients, counts and bias of a plain model.
 
 The histories are those of ``check_layer``, and the reference shares no code with the library.
-``HISTORIES=5000 pytest tests/training/test_histories.py`` is a long run, with fresh random numbers.
+``HISTORIES=5000 pytest -m '' tests/training/test_histories.py`` is a long run with fresh numbers.
 """
 
 import os
@@ -14,6 +14,7 @@ from moe_core.testing.trial import Trial
 from moe_torch import MLPExperts, Router, SparseMLP
 from moe_torch.testing.layer import INVARIANTS, play
 from moe_torch.testing.subject import Subject
+from tests.layers.toys import paired
 from tests.training.plain import BALANCE, RATE, WIDTH, E, H, K, Plain, Z
 
 LONG = int(os.environ.get("HISTORIES", 0))
@@ -25,10 +26,11 @@ def make_layer(scope, recompute):
     return SparseMLP.from_parts(gate, MLPExperts(E, H, WIDTH, recompute=recompute, init_std=0.5))
 
 
-@pytest.mark.parametrize("recompute", [None, "full", "adaptive"])
-@pytest.mark.parametrize("scope", ["microbatch", "global"])
+@pytest.mark.parametrize(
+    ("scope", "recompute"), paired(["microbatch", "global"], [None, "full", "adaptive"])
+)
 def test_any_history_equals_the_plain_model(scope, recompute):
     trial = Trial(INVARIANTS, (), 1e-11)
     subject = Subject(partial(make_layer, scope, recompute), None, trial, (1.0, torch.nan))
     plain = partial(Plain, is_global=scope == "global")
-    play(subject, plain, LONG or 25, moves=40, seeded=not LONG)
+    play(subject, plain, LONG or 35, moves=40, seeded=not LONG)
