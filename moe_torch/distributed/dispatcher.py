@@ -126,14 +126,12 @@ class ParallelDispatcher(Dispatcher):
             indices = slices.begin(indices + 1, False) - 1
         sizes = [(x.shape[0] + i) // self.chunks for i in range(self.chunks)]
         plans = [DispatchPlan([], part, max_rows(tokens)) for part in _split(indices, sizes)]
-        needs = 0
         for each in self.stages:
             if limit is not None:
                 plans = plan_fixed(each, plans)
                 continue
-            plans, found = plan_by_load(each, plans, form)
-            if found & ~needs and not torch.compiler.is_compiling():
-                needs |= found
+            plans, needs = plan_by_load(each, plans, form)
+            if needs and needs & ~_needs_of(x, weights):
                 x, weights = _needing(x, needs & 1), _needing(weights, needs & 2)
                 form = self._describe(x, weights, indices)
         return list(zip(_split(x, sizes), _split(weights, sizes), strict=True)), plans, slices
@@ -156,8 +154,7 @@ class ParallelDispatcher(Dispatcher):
         return run_on_pieces(forward, x, mask, inputs, dims)
 
     def _describe(self, x: Tensor, weights: Tensor, indices: Tensor) -> Tensor:
-        learning = torch.is_grad_enabled()
-        needs = int(learning and x.requires_grad) + 2 * int(learning and weights.requires_grad)
+        needs, learning = _needs_of(x, weights), torch.is_grad_enabled()
         mode = COMPILED if torch.compiler.is_compiling() else int(self.max_tokens is not None)
         sizes = (DTYPES.index(x.dtype), x.shape[1], indices.shape[1])
         return headers.describe(self, Form(needs, mode, *sizes, int(learning)), indices)
@@ -203,6 +200,11 @@ def _trace_chunk(x: Tensor, weights: Tensor, plan: DispatchPlan, experts: LocalE
     for exchange in reversed(plan.exchanges):
         x = wait(combine(x, exchange))
     return x
+
+
+def _needs_of(x: Tensor, weights: Tensor) -> int:
+    """As ``Form.needs``."""
+    return int(x.requires_grad) + 2 * int(weights.requires_grad) if torch.is_grad_enabled() else 0
 
 
 def _needing(tensor: Tensor, wanted: int) -> Tensor:

@@ -33,7 +33,9 @@ class AllToAll(NamedTuple):
 
     def end(self, rows: Tensor, back: bool) -> Tensor:
         rows = internals.wait_for(rows)
-        return _sum_by_token(rows, self.by_token, self.starts) if back else rows
+        if back:
+            rows = _sum_by_token(rows, self.by_token, self.starts)
+        return rows
 
 
 class AllGather(NamedTuple):
@@ -187,16 +189,11 @@ def _sent_rows(wanted: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
 
 
 @torch.library.custom_op("moe_torch::sum_by_token", mutates_args=())
-def _sum_op(rows: Tensor, by_token: Tensor, starts: Tensor) -> Tensor:
+def _sum_by_token(rows: Tensor, by_token: Tensor, starts: Tensor) -> Tensor:
     if not rows.numel():
         return rows.new_zeros(len(starts), rows.shape[1])
     # One kernel that gathers, and sums in fp32 in a fixed order.
     return functional.embedding_bag(by_token, rows, starts, mode="sum")
-
-
-def _sum_by_token(rows: Tensor, by_token: Tensor, starts: Tensor) -> Tensor:
-    total: Tensor = _sum_op(rows, by_token, starts)
-    return total
 
 
 @torch.library.custom_op("moe_torch::resized", mutates_args=())
@@ -215,7 +212,7 @@ def _note_rows(ctx: Any, inputs: tuple[Tensor, int], output: Tensor) -> None:
     ctx.rows = inputs[0].shape[0]
 
 
-_sum_op.register_fake(lambda rows, _, starts: rows.new_empty(starts.shape[0], rows.shape[1]))
+_sum_by_token.register_fake(lambda rows, _, starts: rows.new_empty(starts.shape[0], rows.shape[1]))
 _resized.register_fake(lambda rows, count: rows.new_empty(count, rows.shape[1]))
 _resized.register_autograd(
     lambda ctx, grad: (_resized(grad, ctx.rows), None), setup_context=_note_rows

@@ -14,9 +14,9 @@ from moe_torch.hf.families import Family, check_honoured, stock_name
 from moe_torch.hf.lora import accelerate_packed
 from moe_torch.hf.native import activation_of
 from moe_torch.hf.padding import MaskCarrier
-from moe_torch.layers.dispatch import LocalDispatcher, is_dtensor
+from moe_torch.layers.dispatch import LocalDispatcher
 from moe_torch.layers.experts import MLPExperts
-from moe_torch.layers.initialization import initialize, weight_std
+from moe_torch.layers.initialization import initialize, is_dtensor, weight_std
 from moe_torch.layers.policy import BIAS_NAME, GateOwner, RoutingPolicy, keeping_fp32, policy_of
 from moe_torch.layers.profiling import stage
 from moe_torch.layers.renumbering import RouterTensors

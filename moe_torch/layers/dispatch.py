@@ -107,9 +107,8 @@ class LocalDispatcher(Dispatcher):
         max_rows: MaxRows,
         shared: Shared | None,
     ) -> tuple[Tensor, Tensor | None]:
-        return experts(x, routing, max_rows(x.shape[0])), None if shared is None else shared.run(
-            shared.x
-        )
+        routed = experts(x, routing, max_rows(x.shape[0]))
+        return routed, None if shared is None else shared.run(shared.x)
 
     def batch_groups(self) -> Sequence[dist.ProcessGroup]:
         if self.groups is not None:
@@ -137,11 +136,6 @@ def device_for(group: dist.ProcessGroup, device: torch.device) -> torch.device:
     """``device``, if the group's backends take its tensors, and else one that they do."""
     kinds = [entry.partition(":")[0] for entry in dist.get_backend_config(group).split(",")]
     return device if device.type in kinds else torch.device(kinds[0])
-
-
-def is_dtensor(x: object) -> bool:
-    """Importing ``DTensor`` would slow down every start."""
-    return isinstance(x, Tensor) and hasattr(x, "device_mesh")
 
 
 def as_one_model(model: Any) -> nn.Module:

@@ -11,7 +11,13 @@ from moe_torch import internals
 from moe_torch.formats.packed import Packed
 from moe_torch.layers.dispatch import Dim, Sharding
 from moe_torch.layers.frozen import Frozen, Packing, check_incoming, mark
-from moe_torch.layers.initialization import check_sizes, checked_factory, initialize, weight_std
+from moe_torch.layers.initialization import (
+    check_sizes,
+    checked_factory,
+    initialize,
+    is_dtensor,
+    weight_std,
+)
 from moe_torch.layers.recompute import Recompute
 from moe_torch.ops.activations import Activation, check_activation
 from moe_torch.ops.backend import BACKENDS
@@ -378,5 +384,5 @@ def matrix_shape(experts: MLPExperts, side: str) -> tuple[int, int]:
 
 
 def check_whole(name: str, experts: MLPExperts, way_out: str) -> None:
-    if experts._sharding is not None or hasattr(experts.down_proj, "placements"):
+    if experts._sharding is not None or is_dtensor(experts.down_proj):
         raise ValueError(f"{name or 'model'} is sharded; {way_out}")

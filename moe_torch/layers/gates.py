@@ -10,9 +10,8 @@ from moe_torch.layers.policy import BIAS_NAME, GateOwner, RoutingPolicy, policy_
 from moe_torch.layers.sparse_mlp import SparseMLP
 from moe_torch.layers.wrappers import unwrapped
 
-Found = tuple[
-    nn.Module | None, nn.Module, RoutingPolicy
-]  # A gate between its parent and its child.
+# A gate between its parent and its child.
+Found = tuple[nn.Module | None, nn.Module, RoutingPolicy]
 
 
 def find_gates(model: nn.Module) -> dict[str, tuple[nn.Module, RoutingPolicy]]:

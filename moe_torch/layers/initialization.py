@@ -66,9 +66,14 @@ def initialize(parameters: Iterable[tuple[Tensor | None, float]], *, stacked: bo
             part.copy_(_draw(parameter.shape[1:], std, local.device, stream)[box[1:]])
 
 
+def is_dtensor(x: object) -> bool:
+    """Importing ``DTensor`` would slow down every start."""
+    return isinstance(x, Tensor) and hasattr(x, "device_mesh")
+
+
 def local_part(tensor: Tensor) -> tuple[Tensor, tuple[slice, ...]]:
     """What this rank holds of a plain tensor or a ``DTensor``, and where that lies in the whole."""
-    if not hasattr(tensor, "device_mesh"):  # Importing DTensor would slow down every start.
+    if not is_dtensor(tensor):
         return tensor.detach(), tuple(slice(0, size) for size in tensor.shape)
     sharded: Any = tensor.detach()
     return sharded.to_local(), box_at(sharded, sharded.device_mesh.get_coordinate())

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from moe_core import Routing, checks
 from moe_torch import internals
 from moe_torch.layers.accounting import count_with
-from moe_torch.layers.dispatch import Dispatcher, LocalDispatcher, Shared, is_dtensor
+from moe_torch.layers.dispatch import Dispatcher, LocalDispatcher, Shared
 from moe_torch.layers.experts import MLPExperts
-from moe_torch.layers.initialization import blank_linear, checked_factory, initialize
+from moe_torch.layers.initialization import blank_linear, checked_factory, initialize, is_dtensor
 from moe_torch.layers.padding import finite_padding
 from moe_torch.layers.policy import RoutingPolicy, policy_of
 from moe_torch.layers.profiling import stage

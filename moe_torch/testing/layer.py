@@ -149,12 +149,20 @@ def _backward(layer: nn.Module, y: Tensor, **options: Any) -> None:
         with_aux_loss(y.square().sum(), layer).backward(**options)
 
 
+def _works(function: Callable[[], Any]) -> bool:
+    try:
+        function()
+    except Exception:
+        return False
+    return True
+
+
 def _abilities(subject: Subject) -> Abilities:
     layer = subject.build()
-    can_pickle = subject.works(lambda: pickle.dumps(layer))
+    can_pickle = _works(lambda: pickle.dumps(layer))
     _backward(layer, y := _forward(subject, layer))
     trained = [parameter for parameter in layer.parameters() if parameter.requires_grad]
-    splits = subject.works(lambda: _backward(layer, _forward(subject, layer), inputs=trained))
+    splits = _works(lambda: _backward(layer, _forward(subject, layer), inputs=trained))
     return Abilities(y.shape == subject.batch(layer, 0).tensors["x"].shape, splits, can_pickle)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from moe_core.testing.trial import Trial, Violation, running, show
+from moe_core.testing.trial import Trial, Violation, show
 from moe_torch.layers.gates import find_gates
 from moe_torch.layers.wrappers import router_weight
 
@@ -91,14 +91,6 @@ class Subject:
     def compare_gradients(self, invariant: str, name: str, *pair: Tensor) -> None:
         got, expected = (torch.zeros_like(t) if t.grad is None else t.grad for t in pair)
         self.compare(invariant, f"the gradient of {name}", got, expected)
-
-    def works(self, function: Callable[[], Any]) -> bool:
-        try:
-            with running("runs"):
-                function()
-        except Violation:
-            return False
-        return True
 
 
 def draw(seed: int, *shape: int) -> Tensor:

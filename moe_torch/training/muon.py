@@ -15,7 +15,7 @@ from moe_torch import internals
 from moe_torch.layers.dispatch import Dim
 from moe_torch.layers.experts import MLPExperts
 from moe_torch.layers.grouped_linear import GroupedLinear
-from moe_torch.layers.initialization import local_part
+from moe_torch.layers.initialization import is_dtensor, local_part
 
 _BATCH_ELEMENTS = 2**26  # Bounds the scratch memory of a step.
 # By adjust_lr_fn, the factor on the learning rate of a matrix of these outputs and inputs.
@@ -138,7 +138,7 @@ class Muon(Optimizer):
 
     def _update(self, parameter: Any, group: dict[str, Any]) -> None:
         state, grad = self.state[parameter], parameter.grad
-        if hasattr(grad, "placements") and grad.placements != parameter.placements:
+        if is_dtensor(grad) and grad.placements != parameter.placements:
             grad = grad.redistribute(placements=parameter.placements)
         if "momentum_buffer" not in state:
             state["momentum_buffer"] = torch.zeros_like(parameter)
