@@ -12,11 +12,13 @@ from moe_core.noise import add_noise
 from moe_core.permutation import Permutation, combine, expert_counts, permute, sort_by_expert
 from moe_core.placement import plan_placement
 from moe_core.quantiles import quantile_histogram, quantile_update
+from moe_core.replicas import ReplicaPlan, plan_replicas
 from moe_core.routing import Routing, from_routing_map, route, routing_map
 
 __all__ = [
     "LoadStats",
     "Permutation",
+    "ReplicaPlan",
     "Routing",
     "add_noise",
     "apply_capacity",
@@ -31,6 +33,7 @@ __all__ = [
     "load_stats",
     "permute",
     "plan_placement",
+    "plan_replicas",
     "quantile_histogram",
     "quantile_update",
     "route",

@@ -18,6 +18,7 @@ from moe_core.reference.gradients import attach_loss, scale_gradient
 from moe_core.reference.permutation import combine, expert_counts, permute, sort_by_expert
 from moe_core.reference.placement import plan_placement
 from moe_core.reference.quantiles import quantile_histogram, quantile_update
+from moe_core.reference.replicas import plan_replicas
 from moe_core.reference.routing import add_noise, from_routing_map, route, routing_map
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "load_stats",
     "permute",
     "plan_placement",
+    "plan_replicas",
     "quantile_histogram",
     "quantile_update",
     "route",

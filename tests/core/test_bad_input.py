@@ -36,6 +36,7 @@ SOUND = {
     core.scale_gradient: {"x": LOGITS, "factor": 2.0},
     core.attach_loss: {"x": LOGITS, "loss": zeros(())},
     core.plan_placement: {"loads": COUNTS, "num_ranks": 2},
+    core.plan_replicas: {"counts": COUNTS.expand(2, 4), "spare_experts": 1},
 }
 WRONG_VALUES = [
     (core.route, {"k": 9}, "k=9 is more than the 4 experts in logits.shape[-1]"),
@@ -105,6 +106,12 @@ WRONG_VALUES = [
     (core.plan_placement, {"loads": LOGITS}, "loads has shape (3, 4)"),
     (core.plan_placement, {"tolerance": -1}, "tolerance=-1"),
     (core.plan_placement, {"beam_width": 0}, "beam_width=0"),
+    (core.plan_replicas, {"counts": COUNTS}, "counts has shape (4,)"),
+    (core.plan_replicas, {"counts": COUNTS.expand(3, 4)}, "counts has shape (3, 4)"),
+    (core.plan_replicas, {"counts": -COUNTS.expand(2, 4)}, "counts holds -3"),
+    (core.plan_replicas, {"counts": COUNTS[0].expand(2048, 2048)}, "at most 1024"),
+    (core.plan_replicas, {"spare_experts": 5}, "spare_experts=5 is more than the 4 experts"),
+    (core.plan_replicas, {"cost": -1}, "cost=-1"),
 ]
 WRONG_TYPES = [
     (core.route, {"logits": INDICES}, "logits has dtype torch.int64"),
