@@ -37,6 +37,7 @@ def save_checkpoint(
     *,
     extra: Mapping[str, Any] | None = None,
     group: dist.ProcessGroup | None = None,
+    _frozen: bool = True,
 ) -> None:
     """Save a training run to the directory ``path``, on one process or on many.
 
@@ -65,7 +66,7 @@ def save_checkpoint(
     with together(whole):
         if extra is not None and not isinstance(extra, Mapping):
             raise TypeError(f"extra must be a dict, got {type(extra).__name__}")
-        view, directory = View(model), Path(path)
+        view, directory = View(model, _frozen), Path(path)
         tensors = view.pieces()
         samples = _samples(view, tensors)
         described = optimizer_state.describe(optimizer_state.as_list(optimizer), view, tensors)
@@ -100,6 +101,7 @@ def load_checkpoint(
     optimizer: Optimizers = None,
     *,
     group: dist.ProcessGroup | None = None,
+    _frozen: bool = True,
 ) -> dict[str, Any]:
     """Load what ``save_checkpoint`` wrote, in whatever layout, and return its ``extra``.
 
@@ -122,7 +124,7 @@ def load_checkpoint(
     """
     whole, peers = _groups(model, group)
     with together(whole):
-        view = View(model)
+        view = View(model, _frozen)
     keys = set().union(*_of_each_stage(view.keys, whole, peers))
     with together(whole):
         reader, tensors = storage.Reader(Path(path)), view.pieces()

@@ -16,6 +16,7 @@ from moe_torch import internals
 from moe_torch.distributed import headers
 from moe_torch.distributed.exchanges import AllGather, Exchange, all_to_all_of
 from moe_torch.distributed.layout import Layout, size_of
+from moe_torch.layers.dispatch import Loans
 
 
 class Stage(NamedTuple):
@@ -34,6 +35,7 @@ class DispatchPlan(NamedTuple):
     exchanges: list[Exchange]
     indices: Tensor  # Of the rows that arrive, in local expert numbers.
     slots: int | None  # A bound on how many of those are filled.
+    loans: Loans | None = None  # If any rank borrows an expert.
 
 
 def stage_of(mesh: DeviceMesh, span: int | None, gathers: bool) -> Stage:

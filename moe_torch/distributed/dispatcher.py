@@ -1,42 +1,24 @@
-"""The ``Dispatcher`` of a parallelized layer: plan, dispatch and combine, a chunk at a time."""
+"""The ``Dispatcher`` of a parallelized layer."""
 
-import functools
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moe_core import Routing, checks
-from moe_torch import internals
-from moe_torch.distributed import headers
+from moe_torch.distributed.borrowing import Borrowing
 from moe_torch.distributed.data_parallel import check_wrapper
-from moe_torch.distributed.dispatch_plan import (
-    DispatchPlan,
-    plan_by_load,
-    plan_fixed,
-    plan_stages,
-    stage_of,
-)
+from moe_torch.distributed.dispatch_plan import plan_stages, stage_of
 from moe_torch.distributed.dtensor_inputs import run_on_pieces
-from moe_torch.distributed.exchanges import Exchange, Slices, Transfer, resized, start, wait
-from moe_torch.distributed.headers import COMPILED, DTYPES, LAYER_BITS, Form
+from moe_torch.distributed.headers import LAYER_BITS, Form
 from moe_torch.distributed.sharding import ExpertSharding
-from moe_torch.layers import registry
-from moe_torch.layers.dispatch import Dispatcher, LocalExperts, MaxRows, Shared
+from moe_torch.distributed.token_exchange import Steps, TokenExchange
+from moe_torch.layers.dispatch import Dispatcher
 from moe_torch.layers.policy import RoutingPolicy
-from moe_torch.layers.profiling import stage
 from moe_torch.layers.sparse_mlp import SparseMLP
-from moe_torch.ops.tensors import compute_dtype
-
-_start_dispatch, _wait_dispatch = stage("dispatch")(start), stage("dispatch")(wait)
-_start_combine, _wait_combine = stage("combine")(start), stage("combine")(wait)
-
-Steps = Generator[None, None, Tensor]
 
 
-class ParallelDispatcher(Dispatcher):
+class ParallelDispatcher(TokenExchange, Dispatcher):
     def __init__(
         self,
         layer: SparseMLP,
@@ -45,96 +27,21 @@ class ParallelDispatcher(Dispatcher):
         kind: str,
         chunks: int,
         max_tokens: int | None,
+        borrowing: Borrowing | None,
     ) -> None:
-        layout, experts = sharding.layout, layer.experts
-        self.sharding, self.layout, self.max_tokens = sharding, layout, max_tokens
-        self.num_experts: int = experts.num_experts  # type: ignore[assignment]
-        self.stages = plan_stages(layout, self.num_experts, kind)
-        self.chunks = chunks if self.stages else 1
+        layout, count = sharding.layout, sharding.num_experts
         dim = layout.replicated_dim
-        self.replicated = None if dim is None else stage_of(layout.mesh[dim], None, True)
+        replicated = None if dim is None else stage_of(layout.mesh[dim], None, True)
+        stages = plan_stages(layout, count, kind)
+        super().__init__(count, stages, replicated, chunks, max_tokens, borrowing)
+        self.sharding, self.layout = sharding, layout
         self.splits_sequences = layout.sequence_dim is not None
         self._parts, self._number = list(layer.children()), number % 2**LAYER_BITS
         self._policies = [m for m in layer.modules() if isinstance(m, RoutingPolicy)]
-        self.key = registry.register(self)[1]
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, key=registry.register(self)[1])
-
-    def __call__(
-        self,
-        x: Tensor,
-        routing: Routing,
-        experts: LocalExperts,
-        max_rows: MaxRows,
-        shared: Shared | None,
-    ) -> tuple[Tensor, Tensor | None]:
-        if not torch.compiler.is_compiling():
-            return self._run(x, routing, experts, max_rows, shared)
-        if not internals.needs_one_graph():  # Outside, chunks overlap and a rank can be empty.
-            result: tuple[Tensor, Tensor | None] = self._run_eagerly(
-                x, routing, experts, max_rows, shared
-            )
-            return result
-        if x.shape[0] == 0:  # The compiler would drop the collectives whose results are empty.
-            raise ValueError(headers.NO_TOKENS)
-        return self._run(x, routing, experts, max_rows, shared)
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _run_eagerly(self, *arguments: Any) -> tuple[Tensor, Tensor | None]:
-        return self._run(*arguments)
-
-    def _run(
-        self,
-        x: Tensor,
-        routing: Routing,
-        experts: LocalExperts,
-        max_rows: MaxRows,
-        shared: Shared | None,
-    ) -> tuple[Tensor, Tensor | None]:
-        tokens, overlap = x.shape[0], _SharedOverlap(shared)
-        parts, plans, slices = self.plan(x, routing, max_rows)
-        if torch.compiler.is_compiling():
-            outputs = [_trace_chunk(*part, plans[i], experts) for i, part in enumerate(parts)]
-            overlap.start()
-        else:
-            chunks = [_run_chunk(*part, plans[i], experts) for i, part in enumerate(parts)]
-            with self.sharding.casting_once():
-                outputs = _interleave(chunks, overlap.start)
-        return self._joined(outputs, slices, tokens), overlap.finish()
-
-    @stage("dispatch")
-    def plan(
-        self, x: Tensor, routing: Routing, max_rows: MaxRows
-    ) -> tuple[list[tuple[Tensor, Tensor]], list[DispatchPlan], Slices | None]:
-        """Each chunk's tokens with their weights, its plan, and this rank's slice of the batch."""
-        x = x.to(compute_dtype(x))
-        weights = routing.weights.to(checks.wide_dtype(x.dtype))
-        indices = checks.checked_indices(routing.indices, self.num_experts)
-        form = self._describe(x, weights, indices)
-        tokens, limit, slices = x.shape[0], self.max_tokens, None
-        checked = [] if self.replicated is None else [(self.replicated, True)]
-        checked += [] if limit is None else [(each, False) for each in self.stages]
-        for each, same in checked:
-            indices = headers.check(form, tokens, each.group, each.ranks, limit, same, indices)
-        if limit is not None:
-            x, weights = resized(x, limit), resized(weights, limit)
-            indices, tokens = resized(indices + 1, limit) - 1, limit
-        if self.replicated is not None:
-            slices = Slices(*self.replicated[:3], tokens)
-            x, weights = wait(start(x, slices, False)), wait(start(weights, slices, False))
-            indices = slices.begin(indices + 1, False) - 1
-        sizes = [(x.shape[0] + i) // self.chunks for i in range(self.chunks)]
-        plans = [DispatchPlan([], part, max_rows(tokens)) for part in _split(indices, sizes)]
-        for each in self.stages:
-            if limit is not None:
-                plans = plan_fixed(each, plans)
-                continue
-            plans, needs = plan_by_load(each, plans, form)
-            if needs and needs & ~_needs_of(x, weights):
-                x, weights = _needing(x, needs & 1), _needing(weights, needs & 2)
-                form = self._describe(x, weights, indices)
-        return list(zip(_split(x, sizes), _split(weights, sizes), strict=True)), plans, slices
+    def _run_chunks(self, chunks: list[Steps], idle: Callable[[], None]) -> list[Tensor]:
+        with self.sharding.casting_once():
+            return super()._run_chunks(chunks, idle)
 
     def completed(self, form: Form) -> Form:
         check_wrapper(self._parts, self.sharding)
@@ -152,126 +59,3 @@ class ParallelDispatcher(Dispatcher):
     def run_on_pieces(self, forward: Any, x: Any, mask: Any, inputs: dict[str, Any]) -> Any:
         dims = self.layout.sequence_dim, self.layout.replicated_dim
         return run_on_pieces(forward, x, mask, inputs, dims)
-
-    def _describe(self, x: Tensor, weights: Tensor, indices: Tensor) -> Tensor:
-        needs, learning = _needs_of(x, weights), torch.is_grad_enabled()
-        mode = COMPILED if torch.compiler.is_compiling() else int(self.max_tokens is not None)
-        sizes = (DTYPES.index(x.dtype), x.shape[1], indices.shape[1])
-        return headers.describe(self, Form(needs, mode, *sizes, int(learning)), indices)
-
-    @stage("combine")
-    def _joined(self, outputs: list[Tensor], slices: Slices | None, tokens: int) -> Tensor:
-        y = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-        if slices is not None:
-            y = wait(start(y, slices, True))
-        # A copy, as FSDP loses its hook on a view.
-        return y if self.max_tokens is None else resized(y, tokens).clone()
-
-
-def dispatch(x: Tensor, weights: Tensor, exchange: Exchange) -> list[Transfer]:
-    """Start sending tokens and their routing weights towards their experts."""
-    return [_start_dispatch(x, exchange, False), _start_dispatch(weights, exchange, False)]
-
-
-def combine(rows: Tensor, exchange: Exchange) -> Transfer:
-    """Start sending rows back, to be summed for each token."""
-    return _start_combine(rows, exchange, True)
-
-
-def _run_chunk(x: Tensor, weights: Tensor, plan: DispatchPlan, experts: LocalExperts) -> Steps:
-    """One chunk's way to the experts and back. Pauses whenever it has started a transfer."""
-    for exchange in plan.exchanges:
-        transfers = dispatch(x, weights, exchange)
-        yield
-        x, weights = map(_wait_dispatch, transfers)
-    x = experts(x, Routing(_keep_local(weights, plan.indices), plan.indices), plan.slots)
-    for exchange in reversed(plan.exchanges):
-        transfer = combine(x, exchange)
-        yield
-        x = _wait_combine(transfer)
-    return x
-
-
-def _trace_chunk(x: Tensor, weights: Tensor, plan: DispatchPlan, experts: LocalExperts) -> Tensor:
-    """The same without pauses, as the compiler loses a generator's result."""
-    for exchange in plan.exchanges:
-        x, weights = map(wait, dispatch(x, weights, exchange))
-    x = experts(x, Routing(_keep_local(weights, plan.indices), plan.indices), plan.slots)
-    for exchange in reversed(plan.exchanges):
-        x = wait(combine(x, exchange))
-    return x
-
-
-def _needs_of(x: Tensor, weights: Tensor) -> int:
-    """As ``Form.needs``."""
-    return int(x.requires_grad) + 2 * int(weights.requires_grad) if torch.is_grad_enabled() else 0
-
-
-def _needing(tensor: Tensor, wanted: int) -> Tensor:
-    """Another rank wants its gradient, which this one must help to return."""
-    return tensor.detach().requires_grad_() if wanted and not tensor.requires_grad else tensor
-
-
-def _split(tensor: Tensor, sizes: list[int]) -> list[Tensor]:
-    return [tensor] if len(sizes) == 1 else list(tensor.split(sizes))
-
-
-@stage("dispatch")
-def _keep_local(weights: Tensor, indices: Tensor) -> Tensor:
-    return weights.masked_fill(indices < 0, 0)
-
-
-def _interleave(chunks: list[Steps], idle: Callable[[], None]) -> list[Tensor]:
-    """Advance the chunks, each a step behind the one before; run ``idle`` before the first wait.
-
-    Later chunks go first in each round, so their transfers are under way during a product.
-    """
-    outputs: list[Tensor] = []
-    started = 0
-    while len(outputs) < len(chunks):
-        started += 1
-        for chunk in reversed(chunks[len(outputs) : started]):
-            try:
-                next(chunk)
-            except StopIteration as end:
-                outputs.append(end.value)
-        if started == 1:
-            idle()
-    return outputs
-
-
-class _SharedOverlap:
-    """Runs the shared expert while tokens travel; on a GPU, on a stream of its own."""
-
-    def __init__(self, shared: Shared | None) -> None:
-        self._shared = shared
-        self._y: Tensor | None = None
-        self._is_aside = False
-
-    def start(self) -> None:
-        if self._shared is None:
-            return
-        run, x = self._shared
-        if not x.is_cuda or torch.compiler.is_compiling() or internals.is_fake(x):
-            self._y = run(x)
-            return
-        side, self._is_aside = _side_stream(x.device), True
-        side.wait_stream(torch.cuda.current_stream(x.device))
-        x.record_stream(side)
-        with torch.cuda.stream(side):
-            # The view's backward is the stream's last node. The main stream waits for that, and
-            # so for the weights' gradients too, before FSDP reads them.
-            self._y = run(x.view_as(x))
-
-    def finish(self) -> Tensor | None:
-        if self._y is not None and self._is_aside:
-            main = torch.cuda.current_stream(self._y.device)
-            main.wait_stream(_side_stream(self._y.device))
-            self._y.record_stream(main)
-        return self._y
-
-
-@functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all layers, as the allocator keeps a pool of memory for each stream."""
-    return torch.cuda.Stream(device)

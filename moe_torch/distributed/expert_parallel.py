@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from moe_core import checks
 from moe_torch.distributed.agreement import check_same, gather, together
+from moe_torch.distributed.borrowing import Borrowing
 from moe_torch.distributed.buffers import note_meta_buffers
 from moe_torch.distributed.data_parallel import hide_experts
 from moe_torch.distributed.dispatcher import ParallelDispatcher
@@ -25,6 +26,7 @@ from moe_torch.layers.experts import MLPExperts
 from moe_torch.layers.policy import RoutingPolicy
 from moe_torch.layers.quantization import check_in_memory
 from moe_torch.layers.sparse_mlp import SparseMLP
+from moe_torch.layers.wrappers import unwrapped, variants
 
 DISPATCHERS = ("alltoall", "hierarchical", "allgather")
 
@@ -43,6 +45,8 @@ def parallelize(
     pipeline_dim: str | None = None,
     sequence_dim: str | None = None,
     max_tokens: int | None = None,
+    spare_experts: int = 0,
+    flops_per_byte: float | None = None,
 ) -> Model:
     """Shard the experts of every ``SparseMLP`` in place, and return the model.
 
@@ -70,6 +74,11 @@ def parallelize(
             ``tensor_dim``, or one of ``expert_dims``.
         max_tokens: Exchange this many rows whatever the load, so that the host never waits, as a
             CUDA graph needs. Every token then goes to every rank, and more tokens are an error.
+        spare_experts: In each forward, let a rank borrow up to this many experts from busier ones.
+            Their gradients go back to the owner, so parameters and checkpoints do not change.
+        flops_per_byte: What a rank computes in the time that it sends a byte, by which a borrowed
+            expert's weights are set against the work that it saves. Default: 2,000 on a GPU, 60 on
+            a CPU.
 
     Example::
 
@@ -87,6 +96,7 @@ def parallelize(
         checks.check_int("chunks", chunks)
         if max_tokens is not None:
             checks.check_int("max_tokens", max_tokens)
+        _check_spares(spare_experts, flops_per_byte, dims, max_tokens)
         if dispatcher == "hierarchical" and len(dims) != 2:
             raise ValueError(
                 f"dispatcher='hierarchical' needs two expert_dims, such as ('node', 'local') of "
@@ -94,7 +104,7 @@ def parallelize(
             )
         layers = _checked_layers(model, pipeline_dim is not None)
         for name, layer in layers.items():
-            _check_fit(name, layer.experts, mesh, dims, tensor_dim)
+            _check_fit(name, unwrapped(layer.experts), mesh, dims, tensor_dim, spare_experts)
     options: dict[str, Any] = {
         "expert_dims": dims,
         "tensor_dim": tensor_dim,
@@ -104,6 +114,8 @@ def parallelize(
     facts = {
         **options,
         "max_tokens": max_tokens,
+        "spare_experts": spare_experts,
+        "flops_per_byte": flops_per_byte,
         "dispatcher": dispatcher,
         "chunks": chunks,
         **_settings(layers),
@@ -115,12 +127,16 @@ def parallelize(
     vars(model)[LAYOUT] = layout
     first = gather(uuid.uuid4().int, group)[0]  # So that layers of separate calls differ too.
     for number, layer in enumerate(layers.values(), first):
-        experts: MLPExperts = layer.experts  # type: ignore[assignment]
+        experts: MLPExperts = unwrapped(layer.experts)  # type: ignore[assignment]
         if not isinstance(experts._sharding, ExpertSharding):  # Layers can share their experts.
             experts._sharding = ExpertSharding(experts, layout)
             experts._sharding.shard(experts)
+            experts._mark_parameters()
+        borrowing = None
+        if spare_experts and size_of(mesh, dims) > 1:
+            borrowing = Borrowing(layer, layout, spare_experts, flops_per_byte)
         layer._dispatcher = moving = ParallelDispatcher(
-            layer, experts._sharding, number, dispatcher, chunks, max_tokens
+            layer, experts._sharding, number, dispatcher, chunks, max_tokens, borrowing
         )
         for policy in (m for m in layer.modules() if isinstance(m, RoutingPolicy)):
             policy.ledger.dispatcher = layer._dispatcher
@@ -177,6 +193,20 @@ def _check_roles(
         )
 
 
+def _check_spares(
+    spares: int, flops_per_byte: float | None, dims: tuple[str, ...], max_tokens: int | None
+) -> None:
+    checks.check_int("spare_experts", spares, 0)
+    if flops_per_byte is not None:
+        checks.check_number("flops_per_byte", flops_per_byte, 0)
+    if spares and not dims:
+        raise ValueError(f"spare_experts={spares} needs expert_dims, whose ranks would lend them")
+    if spares and max_tokens is not None:
+        raise ValueError(
+            f"spare_experts={spares} waits for the load, and max_tokens never does; leave one out"
+        )
+
+
 def _checked_layers(model: nn.Module, is_stage: bool) -> dict[str, SparseMLP]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
@@ -191,7 +221,11 @@ def _checked_layers(model: nn.Module, is_stage: bool) -> dict[str, SparseMLP]:
     holders = Counter(id(p) for m in model.modules() for p in m.parameters(recurse=False))
     wrapped = any(isinstance(m, DistributedDataParallel) for m in model.modules())
     for name, layer in layers.items():
-        experts = layer.experts
+        experts, *copies = variants(layer.experts)
+        if copies:
+            raise ValueError(
+                f"PEFT keeps a copy of {name}.experts; leave them out of modules_to_save"
+            )
         if not isinstance(experts, MLPExperts):
             raise TypeError(f"{name}.experts must be MLPExperts, got {type(experts).__name__}")
         check_in_memory(experts, "be sharded")
@@ -208,7 +242,12 @@ def _checked_layers(model: nn.Module, is_stage: bool) -> dict[str, SparseMLP]:
 
 
 def _check_fit(
-    name: str, experts: Any, mesh: DeviceMesh, dims: tuple[str, ...], tensor_dim: str | None
+    name: str,
+    experts: Any,
+    mesh: DeviceMesh,
+    dims: tuple[str, ...],
+    tensor_dim: str | None,
+    spares: int,
 ) -> None:
     ranks, parts = size_of(mesh, dims), size_of(mesh, [tensor_dim])
     if experts.num_experts % ranks:
@@ -216,10 +255,9 @@ def _check_fit(
             f"the {ranks} ranks of expert_dims={dims} do not divide the {experts.num_experts} "
             f"experts of {name}"
         )
-    if experts.adapter is not None and tensor_dim is not None:
+    if spares > experts.num_experts:
         raise ValueError(
-            f"{name} has an adapter, and adapters do not work with tensor_dim={tensor_dim!r}; "
-            "name that dimension in expert_dims instead"
+            f"spare_experts={spares} is more than the {experts.num_experts} experts of {name}"
         )
     if experts._is_packed and tensor_dim is not None:
         raise ValueError(
@@ -243,7 +281,7 @@ def _settings(layers: dict[str, SparseMLP]) -> dict[str, Any]:
     """What must match between ranks, beyond the tensors' shapes."""
     facts: dict[str, Any] = {}
     for name, layer in layers.items():
-        experts: Any = layer.experts
+        experts: Any = unwrapped(layer.experts)
         for key in ("num_experts", "gated", "interleaved", "transposed", "dropout"):
             facts[f"{name}.experts.{key}"] = getattr(experts, key)
         # A function's repr holds its address.

@@ -10,7 +10,7 @@ from moe_torch.distributed import buffers
 from moe_torch.distributed.data_parallel import REDUCER
 from moe_torch.distributed.replicas import reshard
 from moe_torch.distributed.settings import settings_of
-from moe_torch.distributed.sharding import sharded_experts
+from moe_torch.distributed.sharding import folded_parameters
 from moe_torch.distributed.storage import Pieces, pieces_of
 from moe_torch.internals import plain_name, uncompiled
 from moe_torch.layers.experts import MLPExperts
@@ -22,7 +22,7 @@ KEEP_NAMES = "let each stage keep the names that its layers have in the whole mo
 class Stage:
     """One module's state, under names that no wrapper changes."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, with_frozen: bool) -> None:
         while True:
             model = uncompiled(model)
             if not isinstance(model, DistributedDataParallel) and not hasattr(model, REDUCER):
@@ -31,8 +31,9 @@ class Stage:
         reshard(model)
         # Offloaded weights have their file, and loading them would bring them all into memory.
         offloaded = [m for m in model.modules() if isinstance(m, MLPExperts) and m._is_offloaded]
-        mapped = {id(tensor) for experts in offloaded for tensor in experts._stored().values()}
-        state = {k: v for k, v in model.state_dict(keep_vars=True).items() if id(v) not in mapped}
+        left_out = {id(tensor) for experts in offloaded for tensor in experts._stored().values()}
+        left_out |= {id(p) for p in model.parameters() if not (with_frozen or p.requires_grad)}
+        state = {k: v for k, v in model.state_dict(keep_vars=True).items() if id(v) not in left_out}
         self.model, self.keys = model, {plain_name(key): key for key in state}
         self.tensors = {plain_name(k): v for k, v in state.items() if isinstance(v, Tensor)}
         self.objects = {plain_name(k): v for k, v in state.items() if not isinstance(v, Tensor)}
@@ -43,11 +44,7 @@ class Stage:
         self.modules = {plain_name(name): module for name, module in model.named_modules()}
         self.ledgers = {name: m for name, m in self.modules.items() if isinstance(m, Ledger)}
         self.buffers = buffers.find(self.modules, self.tensors.values())
-        self.folded: dict[Tensor, int] = {
-            getattr(experts, name): dim
-            for experts, sharding in sharded_experts(model).values()
-            for name, dim in sharding.folded.items()
-        }
+        self.folded = folded_parameters(model)
         for name, tensor in self.tensors.items():
             if tensor.is_meta:
                 raise ValueError(f"{name} is on the meta device; call model.to_empty first")
@@ -56,9 +53,9 @@ class Stage:
 class View:
     """The same for a model, or for all pipeline stages of this rank together."""
 
-    def __init__(self, model: nn.Module | Sequence[nn.Module]) -> None:
+    def __init__(self, model: nn.Module | Sequence[nn.Module], with_frozen: bool = True) -> None:
         parts = model if isinstance(model, (list, tuple)) else [model]
-        self.stages = stages = [Stage(part) for part in parts]  # type: ignore[arg-type]
+        self.stages = stages = [Stage(part, with_frozen) for part in parts]  # type: ignore[arg-type]
         self.tensors = {key: value for s in stages for key, value in s.tensors.items()}
         self.objects = {key: value for s in stages for key, value in s.objects.items()}
         self.names = {key: value for s in stages for key, value in s.names.items()}

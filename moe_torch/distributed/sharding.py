@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.nn import functional
 
 from moe_core import checks
+from moe_torch.distributed.exchanges import AllGather, Slices, start, wait
 from moe_torch.distributed.layout import Layout, size_of
 from moe_torch.layers.dispatch import LAYOUT, Dim
 from moe_torch.layers.experts import MLPExperts
@@ -26,21 +27,29 @@ class ExpertSharding:
     """
 
     def __init__(self, experts: MLPExperts, layout: Layout) -> None:
-        self.layout = layout
+        self.layout, self.num_experts = layout, experts.num_experts
         held = experts.num_experts // size_of(layout.mesh, layout.expert_dims)
         first = 0 if layout.experts is None else layout.experts.get_local_rank() * held
-        self._experts = range(first, first + held)
+        self.own = range(first, first + held)
         self.wrapper: str | None = None
         self.dtype: torch.dtype | None = None
-        self._dims = experts._dims
+        self._dims, self._hidden_size = experts._dims, experts.hidden_size
         self._tensor_rank = (
             layout.mesh.get_local_rank(layout.tensor_dim) if layout.tensor_dim else 0
         )
+        self._tensor_group = (
+            layout.mesh.get_group(layout.tensor_dim).group_name if layout.tensor_dim else ""
+        )
+        self._parts = size_of(layout.mesh, [layout.tensor_dim])
+        self._same_tokens: tuple[str, int, int] | None = None
+        if (copies := layout.gradient_ratio[0]) > 1:
+            same = layout.mesh.get_group(layout.replicated_dim)
+            self._same_tokens = same.group_name, copies, same.rank()
         self._casts: dict[str, Tensor] | None = None
         self.folded = {
             name: dims.index(Dim.GATE_THEN_UP)
             for name, dims in self._dims.items()
-            if layout.tensor_dim is not None and Dim.GATE_THEN_UP in dims and Dim.RANK not in dims
+            if layout.tensor_dim is not None and Dim.GATE_THEN_UP in dims
         }
 
     def __getstate__(self) -> dict[str, Any]:
@@ -49,7 +58,7 @@ class ExpertSharding:
 
     @property
     def expert_indices(self) -> list[int]:
-        return list(self._experts)
+        return list(self.own)
 
     def local(self, name: str, parameter: Tensor) -> Tensor:
         if not isinstance(parameter, DTensor):
@@ -71,18 +80,28 @@ class ExpertSharding:
             part = _ScaledCast.apply(part, value, copies / parts, fresh)  # type: ignore[no-untyped-call]
         if (dim := self.folded.get(name)) is not None:
             return part.flatten(dim, dim + 1)
-        tensor_dim = self.layout.tensor_dim
-        if tensor_dim is not None and dims[split_dim(dims)] is Dim.HIDDEN:
-            # Each rank adds its share of the output's columns.
-            before = self._tensor_rank * part.shape[1]
-            return functional.pad(part, (before, parameter.shape[1] - before - part.shape[1]))
+        if self.layout.tensor_dim is None or dims[split_dim(dims)] is not Dim.HIDDEN:
+            return part
+        if Dim.RANK in dims:
+            return self._gathered(part, split_dim(dims))
+        # Each rank adds its share of the output's columns.
+        before = self._tensor_rank * part.shape[1]
+        return functional.pad(part, (before, parameter.shape[1] - before - part.shape[1]))
+
+    def share(self, name: str, whole: Tensor) -> Tensor:
+        if self._same_tokens is not None:
+            whole = _with_summed_gradient(whole, *self._same_tokens)
+        dims, part = self._dims[name], whole[self.own.start : self.own.stop]
+        if self.layout.tensor_dim is not None and dims[dim := split_dim(dims)] is not Dim.HIDDEN:
+            halves = part.unflatten(dim, (2 if name in self.folded else 1, self._parts, -1))
+            part = halves.select(dim + 1, self._tensor_rank).flatten(dim, dim + 1)
         return part
 
     def distribute(self, adapter: nn.Module) -> None:
-        if self.layout.tensor_dim is not None:
+        if self._hidden_size % self._parts:
             raise ValueError(
-                f"adapters do not work with tensor_dim={self.layout.tensor_dim!r}; name that "
-                "dimension in expert_dims instead"
+                f"the {self._parts} ranks of tensor_dim={self.layout.tensor_dim!r} do not divide "
+                f"hidden_size={self._hidden_size}, along which they would split an adapter"
             )
         if self.wrapper is not None:
             raise ValueError(
@@ -96,6 +115,14 @@ class ExpertSharding:
             owner, _, leaf = name.removeprefix(prefix).lstrip(".").rpartition(".")
             parameter = nn.Parameter(self._cut(name, whole.detach()), whole.requires_grad)
             module.get_submodule(owner).register_parameter(leaf, parameter)
+
+    def adopt(self, experts: MLPExperts) -> None:
+        """Shard weights that were just given to ``experts``, and hold only this rank's experts."""
+        self._dims = experts._dims
+        for name, own in experts._stored().items():
+            part = self._cut(name, own.detach(), of_all=False)
+            experts.register_parameter(name, nn.Parameter(part, requires_grad=False))
+        experts._mark_parameters()
 
     @contextmanager
     def casting_once(self) -> Iterator[None]:
@@ -113,7 +140,14 @@ class ExpertSharding:
             casts[name] = part.to(compute_dtype(part))
         return casts[name]
 
-    def _cut(self, name: str, whole: Tensor) -> DTensor:
+    def _gathered(self, part: Tensor, dim: int) -> Tensor:
+        """An adapter's factor on the hidden side, which every part of the width needs whole."""
+        rows = part.movedim(dim, 0)
+        gather = AllGather(self._tensor_group, self._parts, rows.shape[0], rows.shape[0])
+        whole = wait(start(rows.flatten(1), gather, False))
+        return whole.view(-1, *rows.shape[1:]).movedim(0, dim).contiguous()
+
+    def _cut(self, name: str, whole: Tensor, of_all: bool = True) -> DTensor:
         mesh = self.layout.weights
         dims = [] if self.layout.experts is None else [0]
         if name in self.folded:
@@ -122,8 +156,10 @@ class ExpertSharding:
             dims.append(split_dim(self._dims[name]) + (name in self.folded))
         part = whole
         for axis, dim in enumerate(dims):
-            part = part.chunk(mesh.size(axis), dim)[mesh.get_local_rank(axis)]
-        part = part.clone(memory_format=torch.contiguous_format)
+            if of_all or dim:
+                part = part.chunk(mesh.size(axis), dim)[mesh.get_local_rank(axis)]
+        if part is not whole:
+            part = part.clone(memory_format=torch.contiguous_format)
         return DTensor.from_local(part, mesh, [Shard(dim) for dim in dims], run_check=False)
 
 
@@ -155,9 +191,26 @@ class _Scaled(torch.autograd.Function):
         return grad * ctx.saved_tensors[0], None
 
 
+def _with_summed_gradient(whole: Tensor, group: str, ranks: int, rank: int) -> Tensor:
+    """Ranks with the same tokens share the work, and a wrapper takes each to have done it all."""
+    part = wait(start(whole.flatten(1), Slices(group, ranks, rank, whole.shape[0]), False))
+    rows = wait(start(part, AllGather(group, ranks, part.shape[0], part.shape[0]), False))
+    return rows[: whole.shape[0]].view(whole.shape)
+
+
 def split_dim(dims: tuple[Dim, ...]) -> int:
     """The dimension that ``tensor_dim`` cuts: the width, or else the hidden size."""
     return next(dims.index(dim) for dim in (Dim.GATE_THEN_UP, Dim.WIDTH, Dim.HIDDEN) if dim in dims)
+
+
+def folded_parameters(model: nn.Module) -> dict[Tensor, int]:
+    """Those whose ``2 * I`` is held as ``[2, I]``, and where the 2 is."""
+    return {
+        parameter: sharding.folded[name]
+        for experts, sharding in sharded_experts(model).values()
+        for name, parameter in experts.named_parameters()
+        if name in sharding.folded
+    }
 
 
 def sharded_experts(model: nn.Module) -> dict[str, tuple[MLPExperts, ExpertSharding]]:

@@ -72,6 +72,7 @@ def write_lora(
         for side, key in zip(present, _keys(name, len(present)), strict=True):
             sizes[f"{name}.{experts._names[SIDES.index(side)]}"] = adapter.sizes[side]
             a, b = (_whole(values.get(factor, factor)) for factor in adapter.pair(side))
+            b = b.flatten(1, -2)  # Under tensor_dim, gate and up have a dimension of their own.
             a, b = (b.mT, a.mT) if _is_swapped(experts) else (a, b)
             tensors[f"{key}.lora_A.weight"] = a.flatten(0, 1)
             tensors[f"{key}.lora_B.weight"] = b.permute(1, 2, 0).flatten(1)

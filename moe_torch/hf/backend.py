@@ -1,5 +1,6 @@
 """``experts_implementation="moe_torch"``."""
 
+import importlib.util
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -22,6 +23,9 @@ def register() -> None:
     its modules, and its weights are used where they lie. Llama 4 never consults this setting;
     ``replace_moe_layer`` gives it our experts.
 
+    Where transformers has that setting, ``DistributedConfig(ep_implementation="moe_torch")`` then
+    sends a token to a rank once, however many of its experts live there.
+
     Example:
         >>> import torch
         >>> from transformers import AutoConfig, AutoModel
@@ -35,6 +39,13 @@ def register() -> None:
     from transformers.integrations.moe import ExpertsInterface
 
     ExpertsInterface.register("moe_torch", experts_forward)
+    if importlib.util.find_spec("transformers.distributed.expert_parallel") is not None:
+        from transformers.distributed import expert_parallel
+
+        if hasattr(expert_parallel, "EPImplementationInterface"):
+            from moe_torch.hf.expert_parallel import TokenOnceExchange
+
+            expert_parallel.EPImplementationInterface.register("moe_torch", TokenOnceExchange)
 
 
 def experts_forward(

@@ -2,9 +2,9 @@
 
 import copy
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -18,6 +18,9 @@ from moe_torch.hf.folders.stacked_copy import mapped_layers
 from moe_torch.layers.experts import find_experts
 from moe_torch.ops.offload import Prefetcher
 
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 # They choose other files, or another way to load them.
 _REFUSED = ("quantization_config", "variant", "gguf_file", "distributed_config", "tp_plan")
@@ -29,6 +32,8 @@ def from_pretrained(
     quantize: str | None = None,
     offload: bool = False,
     offload_folder: str | os.PathLike[str] | None = None,
+    mesh: "DeviceMesh | None" = None,
+    parallel_options: Mapping[str, Any] | None = None,
     **kwargs: Any,
 ) -> Any:
     """Load a causal language model, converted as by ``replace_moe_layer``.
@@ -43,6 +48,9 @@ def from_pretrained(
             over, while the layer before it computes.
         offload_folder: Keeps the stacked copy that ``offload`` maps, for later loads to reuse.
             Without it the checkpoint itself is mapped if it is stacked, or else a temporary file.
+        mesh: Parallelize the model over it, on its device. Every rank must call this, and reads
+            and holds only its own experts. An error is raised on all.
+        parallel_options: Keywords for ``parallelize``, such as ``spare_experts``.
         **kwargs: For ``AutoModelForCausalLM.from_pretrained``, such as ``dtype`` and
             ``device_map``.
 
@@ -54,35 +62,25 @@ def from_pretrained(
 
         model = from_pretrained("ibm-granite/granite-3.1-1b-a400m-instruct", quantize="int4")
     """
-    import transformers
-
-    checks.check_option("quantize", quantize, (None, *FORMATS))
+    if mesh is not None:
+        return _load_sharded(
+            path, quantize, offload or offload_folder, mesh, parallel_options, kwargs
+        )
+    if parallel_options is not None:
+        raise ValueError("parallel_options says how to lay the model out on a mesh; pass both")
     checks.check_option("offload", offload, (True, False))
     if offload_folder is not None and not offload:
         raise ValueError("offload_folder is where offload=True keeps the experts; pass both")
-    hub = {name: kwargs[name] for name in (*_HUB_OPTIONS, "subfolder") if name in kwargs}
     config, rest = _config(path, kwargs)
     stored = _take_quantization_config(config)
     if stored is None and quantize is None and not offload:
-        return _load_whole(path, kwargs, hub)
-    for name in (name for name in _REFUSED if kwargs.get(name) is not None):
-        raise ValueError(f"{name} does not work with packed or offloaded experts; leave it out")
-
-    files = Files(find_folder(path, **hub))
-    dtype = _dtype(kwargs, config)
-    with torch.device("meta"):
-        skeleton = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
-    key_mapping = kwargs.get("key_mapping")
-    reader = Reader(files, replace_moe_layer(skeleton), stored, quantize, key_mapping)
-    result = _load_others(reader, skeleton, dtype, offload, rest)
-    model = result[0] if isinstance(result, tuple) else result
-    model.name_or_path = model.config.name_or_path = os.fspath(path)
-    _load_generation_config(model, files.folder, kwargs)
-    devices = _convert(model, reader)
-
+        return _load_whole(path, kwargs)
+    result, model, reader, dtype, devices = _load_without_experts(
+        path, config, stored, quantize, offload, kwargs, rest
+    )
     found = find_experts(model)
     if offload:
-        settings, prefetcher = (quantize, stored, key_mapping), Prefetcher()
+        settings, prefetcher = (quantize, stored, kwargs.get("key_mapping")), Prefetcher()
         mapped = mapped_layers(reader, _progress(found), dtype, offload_folder, settings)
     for name in found if offload else _progress(found):
         experts, device = found[name], devices[name]
@@ -93,6 +91,91 @@ def from_pretrained(
         if not experts._is_packed:  # A layer that the publisher left alone.
             experts.requires_grad_()
     return result
+
+
+def _load_sharded(
+    path: str | os.PathLike[str],
+    quantize: str | None,
+    offload: Any,
+    mesh: Any,
+    options: Mapping[str, Any] | None,
+    kwargs: dict[str, Any],
+) -> Any:
+    from moe_torch.distributed import parallelize
+    from moe_torch.distributed.agreement import check_same, together
+    from moe_torch.distributed.layout import check_mesh, merge
+    from moe_torch.distributed.sharding import sharded_experts
+
+    check_mesh(mesh)
+    group = merge(mesh, mesh.mesh_dim_names).get_group()
+    device = torch.empty(0, device=mesh.device_type).device
+    with together(group):
+        options = _checked_options(options, offload, kwargs)
+        config, rest = _config(path, kwargs)
+        stored, rest = _take_quantization_config(config), rest | {"device_map": {"": device}}
+        result, model, reader, dtype, _ = _load_without_experts(
+            path, config, stored, quantize, False, kwargs, rest
+        )
+        packed = [name for name in reader.experts if reader.is_packed(name)]
+        if packed and (dim := options.get("tensor_dim")) is not None:
+            raise ValueError(
+                f"{packed[0]} is packed, so tensor_dim={dim!r} cannot split it; name that "
+                "dimension in expert_dims instead"
+            )
+    check_same({"quantize": str(quantize), "the packed experts": str(packed)}, group)
+    found = sharded_experts(parallelize(model, mesh, **options))
+    with together(group):
+        for name in _progress(found) if group.rank() == 0 else found:
+            experts, sharding = found[name]
+            experts._hold(reader.layer(name, dtype, device, sharding.own), name, device)
+            sharding.adopt(experts)
+            if not experts._is_packed:
+                experts.requires_grad_()
+    return result
+
+
+def _checked_options(options: Any, offload: Any, kwargs: dict[str, Any]) -> Mapping[str, Any]:
+    if not isinstance(options, Mapping | None):
+        raise TypeError(f"parallel_options must be a dict, got {type(options).__name__}")
+    if offload or kwargs.get("device_map") is not None:
+        name = "offload" if offload else "device_map"
+        raise ValueError(f"mesh places the model, so it does not work with {name}; leave one out")
+    if options and options.get("pipeline_dim") is not None:
+        raise ValueError("this loads every layer on every rank; leave pipeline_dim out")
+    return options or {}
+
+
+def _load_without_experts(
+    path: str | os.PathLike[str],
+    config: Any,
+    stored: dict[str, Any] | None,
+    quantize: str | None,
+    offload: bool,
+    kwargs: dict[str, Any],
+    rest: dict[str, Any],
+) -> tuple[Any, Any, Reader, torch.dtype, dict[str, torch.device]]:
+    """transformers' result, its converted model, the experts' reader, their dtype and devices."""
+    from transformers import AutoModelForCausalLM
+
+    checks.check_option("quantize", quantize, (None, *FORMATS))
+    for name in (name for name in _REFUSED if kwargs.get(name) is not None):
+        raise ValueError(
+            f"{name} does not work with packed, offloaded or sharded experts; leave it out"
+        )
+    files, dtype = _files(path, kwargs), _dtype(kwargs, config)
+    with torch.device("meta"):
+        skeleton = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    reader = Reader(files, replace_moe_layer(skeleton), stored, quantize, kwargs.get("key_mapping"))
+    result = _load_others(reader, skeleton, dtype, offload, rest)
+    model = result[0] if isinstance(result, tuple) else result
+    model.name_or_path = model.config.name_or_path = os.fspath(path)
+    _load_generation_config(model, files.folder, kwargs)
+    return result, model, reader, dtype, _convert(model, reader)
+
+
+def _files(path: str | os.PathLike[str], kwargs: dict[str, Any]) -> Files:
+    hub = {name: kwargs[name] for name in (*_HUB_OPTIONS, "subfolder") if name in kwargs}
+    return Files(find_folder(path, **hub))
 
 
 def _config(path: str | os.PathLike[str], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -126,14 +209,14 @@ def _dtype(kwargs: dict[str, Any], config: Any) -> torch.dtype:
     return dtype
 
 
-def _load_whole(path: str | os.PathLike[str], kwargs: dict[str, Any], hub: dict[str, Any]) -> Any:
+def _load_whole(path: str | os.PathLike[str], kwargs: dict[str, Any]) -> Any:
     from safetensors import SafetensorError
     from transformers import AutoModelForCausalLM
 
     try:
         result: Any = AutoModelForCausalLM.from_pretrained(path, **kwargs)
     except SafetensorError:
-        Files(find_folder(path, **hub))  # Its error names the file.
+        _files(path, kwargs)  # Its error names the file.
         raise
     replace_moe_layer(result[0] if isinstance(result, tuple) else result)
     return result

@@ -65,8 +65,8 @@ def accelerate_experts(model: nn.Module) -> bool:
     if slow:
         warnings.warn(
             f"{len(slow)} of the experts' adapters stay on PEFT's slower code, such as {slow[0]}: "
-            "only LoRA on unsharded experts that replace_moe_layer has converted, or on "
-            "unquantised ones that use transformers' experts interface, can be sped up",
+            "only LoRA on experts that replace_moe_layer has converted, or on plain ones that use "
+            "transformers' experts interface, can be sped up",
             stacklevel=3,
         )
     return True
@@ -87,11 +87,11 @@ def check_peft_reads_packed(model: nn.Module) -> None:
 
 
 def accelerate_packed(model: nn.Module) -> None:
-    """Move PEFT's adapters on packed or offloaded experts to the only path that they can take."""
+    """Move PEFT's adapters on packed, offloaded or sharded experts to the only path for them."""
     for layer in peft_on_experts(model).values():
         from moe_torch.hf import peft_internals
 
-        if getattr(layer.get_base_layer(), "_frozen", None) is not None:
+        if getattr(layer.get_base_layer(), "_needs_factors", False):
             peft_internals.accelerate(layer)
 
 

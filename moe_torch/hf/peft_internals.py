@@ -50,9 +50,9 @@ class ParamWrapper(lora.ParamWrapper):
     def _expand(self) -> None:
         """PEFT writes its update into the weight."""
         experts = self.get_base_layer()
-        if isinstance(experts, MLPExperts) and experts._frozen is not None:
+        if isinstance(experts, MLPExperts) and experts._needs_factors:
             check_in_memory(experts, "take an adapter's update")
-            check_whole(experts._frozen.path, experts, "load it on one process, and merge there")
+            check_whole(self.parameter_name, experts, "load it on one process, and merge there")
             warnings.warn(f"{EXPANDED}; quantize_experts packs them again", stacklevel=1)
             expand(experts)
 

@@ -134,13 +134,13 @@ def key_renamer(model: Any, key_mapping: Any) -> Callable[[str], tuple[str, Conv
     return rename
 
 
-def stored_keys(model: Any, state: Mapping[str, Tensor]) -> list[str]:
-    """The keys of these tensors in the family's files, whatever the model was loaded from."""
+def as_stored(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """These tensors as the family's files hold them, whatever the model was loaded from."""
     from transformers.core_model_loading import revert_weight_conversion
 
     fresh = copy.copy(model)
     vars(fresh).pop("_weight_conversions", None)
-    return list(revert_weight_conversion(fresh, dict(state)))
+    return dict(revert_weight_conversion(fresh, dict(state)))
 
 
 def forget_quantizer(model: Any) -> None:

@@ -6,14 +6,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from moe_torch.hf import private_api
 from moe_torch.hf.block import ConvertedBlock
 from moe_torch.hf.folders.writing import Writer
-from moe_torch.layers.experts import check_whole
+from moe_torch.layers.initialization import is_dtensor
 
 _VERSION_KEY, _VERSION = "moe_torch_format", 1
+_NOT_FOR_OUR_FILES = ("push_to_hub", "variant", "distributed_checkpoint")
 _SAVE_ANYWAY = "pass allow_stock_mismatch=True to save it all the same"
 
 
@@ -29,9 +31,12 @@ def save_pretrained(
     Packed experts stay packed: as GPT-OSS's MXFP4, as block-scaled FP8, or as compressed-tensors.
     A converted model's own ``save_pretrained`` does the same.
 
+    For a sharded model every rank must call it. No rank holds more of the others' experts than one
+    projection of one layer, and a failure leaves an earlier export in ``path`` as it was.
+
     Args:
-        model: A transformers model, which is not sharded.
-        path: The folder, which is made if need be.
+        model: A transformers model.
+        path: The folder, which is made if need be. All ranks must see it.
         allow_stock_mismatch: Save although stock transformers would compute something else, or
             could not read the experts. ``from_pretrained`` reads them.
         **kwargs: For transformers' ``save_pretrained``.
@@ -59,28 +64,45 @@ def write_model(
     model: Any, path: str | os.PathLike[str], allow_stock_mismatch: bool, **kwargs: Any
 ) -> None:
     """``save_pretrained``, whatever the routing and the adapters are."""
-    packed = {name: b._stacked for name, b in _blocks(model) if b._stacked._is_packed}
     is_peft = not hasattr(type(model), "base_model_prefix")
-    only_adapters = is_peft or private_api.saves_only_adapters(model)
-    is_gathered = kwargs.get("state_dict") is not None and not packed
-    for name, block in () if only_adapters or is_gathered else _blocks(model):
-        check_whole(name, block._stacked, "load its checkpoint on one process, and save there")
-    if not packed or only_adapters:
+    own = {name: b._stacked for name, b in _blocks(model) if b._stacked._is_packed}
+    is_gathered = kwargs.get("state_dict") is not None and not own
+    is_sharded = not is_gathered and any(
+        is_dtensor(b._stacked.down_proj) for _, b in _blocks(model)
+    )
+    if is_peft or private_api.saves_only_adapters(model) or not (own or is_sharded):
         type(model).save_pretrained(model, path, **kwargs)
         return
-    for name, experts in packed.items():
+    own = {name: block._stacked for name, block in _blocks(model)} if is_sharded else own
+    for name, experts in own.items():
         if model.get_submodule(name).experts is not experts:
             raise ValueError(f"{name} has PEFT's adapters; merge or unload them, or let PEFT save")
-    if refused := [key for key in ("push_to_hub", "variant") if kwargs.get(key)]:
-        raise ValueError(f"{refused[0]} does not work with packed experts; leave it out")
-    writer = Writer(model)
+    if refused := [key for key in _NOT_FOR_OUR_FILES if kwargs.get(key)]:
+        raise ValueError(f"{refused[0]} does not work with packed or sharded experts; leave it out")
+    group = _checked_group(model) if is_sharded else None
+    if is_sharded:
+        kwargs.pop("is_main_process", None)
+    writer = Writer(model, is_sharded, kwargs.get("save_original_format", True))
     if not allow_stock_mismatch and (obstacle := writer.stock_obstacle()) is not None:
         raise ValueError(
-            f"stock transformers would not load {next(iter(packed))}.experts: {obstacle}. Call "
+            f"stock transformers would not load {next(iter(own))}.experts: {obstacle}. Call "
             "moe_torch.dequantize_experts(model) first, or pass allow_stock_mismatch=True and "
             "load the folder with moe_torch.hf.from_pretrained"
         )
-    writer.write(Path(path), **kwargs)
+    from moe_torch.hf.folders.export import export
+
+    export(model, writer, Path(path), group, **kwargs)
+
+
+def _checked_group(model: nn.Module) -> Any:
+    from moe_torch.distributed.replicas import group_of
+
+    if (group := group_of(model)) is not None and group.size() != dist.get_world_size():
+        raise ValueError(
+            "the model is on only some of the ranks, as a pipeline stage is; load its checkpoint "
+            "into a whole model, and save that"
+        )
+    return group
 
 
 class GuardedSave:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_core import scale_gradient
+from moe_torch.hf import parallel_trainer
 from moe_torch.hf.adapters import (
     EXPERTS_FOLDER,
     fits_one_adapter,
@@ -19,11 +20,12 @@ from moe_torch.hf.adapters import (
 )
 from moe_torch.hf.lora import accelerate_experts
 from moe_torch.hf.native import uses_interface
+from moe_torch.hf.parallel_trainer import is_parallel
 from moe_torch.hf.saving import check_stock_routing, read_tensors, write_model, write_tensors
-from moe_torch.layers.experts import MLPExperts
 from moe_torch.layers.gates import find_biases, find_gates
 from moe_torch.layers.lora import FROZEN, LowRankAdapter
 from moe_torch.layers.policy import BIAS_NAME, policy_of
+from moe_torch.layers.rules import Rules
 from moe_torch.training.aux_loss import with_aux_loss
 from moe_torch.training.bias import update_bias
 from moe_torch.training.stats import routing_stats
@@ -44,9 +46,11 @@ def attach(trainer: Trainer, *, per_layer: bool = False) -> Trainer:
       ``moe/worst_max_over_mean``.
     - Checkpoints hold expert adapters and biases, and a resumed run equals an unbroken one. With
       expert adapters they leave out the frozen weights, and are in PEFT's format.
+    - A parallelized model is wrapped in ``ddp``, unless you call ``fsdp(trainer.model)``. Its
+      checkpoints resume on any number of ranks.
 
     Args:
-        trainer: TRL's too; on one process or under DDP. Losses, biases and statistics need a
+        trainer: TRL's too; on one process or under torchrun. Losses, biases and statistics need a
             converted model, or one built of our layers.
         per_layer: Also log ``moe/<layer>/<statistic>``.
     """
@@ -55,6 +59,7 @@ def attach(trainer: Trainer, *, per_layer: bool = False) -> Trainer:
     if not isinstance(trainer, transformers.Trainer):
         raise TypeError(f"trainer must be a transformers.Trainer, got {type(trainer).__name__}")
     _check(trainer)
+    parallel_trainer.check(trainer)
     _prepare(trainer)
     if isinstance(existing := getattr(trainer, "_moe_torch", None), _Attachment):
         existing.per_layer = per_layer
@@ -65,12 +70,16 @@ def attach(trainer: Trainer, *, per_layer: bool = False) -> Trainer:
         def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
             _check(attachment.trainer)
             _prepare(attachment.trainer)  # model_init makes a new model for each run.
-            if _has_routers(attachment.trainer.model):
+            if _rules(attachment.trainer.model):
                 routing_stats(attachment.trainer.model, reset=True)
 
         def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
             if _biases(attachment.trainer.model):
                 update_bias(attachment.trainer.model)
+
+        def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+            if is_parallel(model := attachment.trainer.model):  # Another trainer can then wrap it.
+                attachment.trainer.model_wrapped = model
 
     trainer.add_callback(RoutingCallback())
     # Callbacks see neither the loss nor the loading of a checkpoint, so methods are wrapped.
@@ -78,6 +87,7 @@ def attach(trainer: Trainer, *, per_layer: bool = False) -> Trainer:
         setattr(trainer, name, partial(getattr(attachment, name), getattr(trainer, name)))
     accelerator = trainer.accelerator
     accelerator.backward = partial(attachment.backward, accelerator.backward)
+    parallel_trainer.drive(trainer)
     vars(trainer)["_moe_torch"] = attachment
     return trainer
 
@@ -96,7 +106,7 @@ class _Attachment:
         return inner(model, inputs, *args, **kwargs)
 
     def backward(self, inner: Callable[..., None], loss: Tensor, **kwargs: Any) -> None:
-        if not _has_routers(self.trainer.model):
+        if not _rules(self.trainer.model):
             return inner(loss, **kwargs)
         # Here the loss is already a microbatch's share, however the trainer came by that.
         steps = getattr(self.trainer, "current_gradient_accumulation_steps", 1)
@@ -104,7 +114,7 @@ class _Attachment:
         inner(scale_gradient(whole, 1 / steps), **kwargs)
 
     def log(self, inner: Callable[..., None], logs: Any, *args: Any, **kwargs: Any) -> None:
-        if "loss" in logs and _has_routers(self.trainer.model):
+        if "loss" in logs and _rules(self.trainer.model):
             stats = routing_stats(self.trainer.model, reset=True, all_ranks=True).flat()
             by_name: dict[str, list[float]] = {}
             for key, value in stats.items():
@@ -134,24 +144,47 @@ class _Attachment:
             if _saves_adapters(model):
                 base = model.get_base_model() if is_peft_model(model) else model
                 save_lora(base, Path(folder, EXPERTS_FOLDER), allow_stock_mismatch=True)
-            if _internal_call and not is_peft_model(model):
+            if _internal_call and not is_peft_model(model) and not is_parallel(model):
                 # Resuming reads keys as they are, and would skip those of the original format.
                 kwargs["save_original_format"] = False
             write_model(model, folder, _internal_call or allow_stock_mismatch, **kwargs)
 
-        with _saving_by(model, save):
+        folder, sharded = output_dir or arguments.output_dir, is_parallel(model)
+        if sharded and not self._save_on_all_ranks(save, folder, _internal_call):
+            return
+        with _saving_by(model, (lambda *args, **kwargs: None) if sharded else save):
             inner(output_dir, _internal_call=_internal_call)
-        if arguments.should_save and (state := _own_state(model)):
-            write_tensors(Path(output_dir or arguments.output_dir, _STATE), state)
+        if arguments.should_save and (state := _biases(model) if sharded else _own_state(model)):
+            write_tensors(Path(folder, _STATE), state)
+
+    def _save_on_all_ranks(self, save: Callable[..., None], folder: str, resumes: bool) -> bool:
+        """The trainer would call ``save`` on the first rank alone. False if there is no export."""
+        model, arguments = self.trainer.model, self.trainer.args
+        exports = hasattr(type(model), "save_pretrained")
+        is_needed = not arguments.save_only_model or arguments.load_best_model_at_end
+        if (resumes and is_needed) or not exports:
+            parallel_trainer.save_state(self.trainer, folder)
+        if exports and has_peft_adapter(model):
+            state = parallel_trainer.adapter_state(model)
+            save(folder, state_dict=state, is_main_process=arguments.should_save)
+        elif exports:
+            save(folder)
+        return exports
 
     def _load_from_checkpoint(
         self, inner: Callable[..., None], resume_from_checkpoint: str, *args: Any, **kwargs: Any
     ) -> None:
+        if parallel_trainer.holds_state(self.trainer, resume_from_checkpoint):
+            return  # The weights are read with the optimizer's state.
         load = partial(inner, resume_from_checkpoint, *args, **kwargs)
         self._load(load, resume_from_checkpoint)
 
     def _load_best_model(self, inner: Callable[[], None]) -> None:
-        self._load(inner, self.trainer.state.best_model_checkpoint)
+        folder = self.trainer.state.best_model_checkpoint
+        if parallel_trainer.holds_state(self.trainer, folder):
+            parallel_trainer.load_weights(self.trainer, folder)
+        else:
+            self._load(inner, folder)
 
     def _load(self, load_rest: Callable[[], None], folder: str) -> None:
         model, file = self.trainer.model, Path(folder, _STATE)
@@ -193,15 +226,14 @@ def _prepare(trainer: Any) -> None:
         trainer.aux_loss_enabled, trainer.router_aux_loss_coef = False, 0.0  # TRL's balance loss.
 
 
-def _has_routers(model: nn.Module) -> bool:
-    return any(policy_of(module) is not None for module in model.modules())
+def _rules(model: nn.Module) -> list[Rules]:
+    return [policy.rules for m in model.modules() if (policy := policy_of(m)) is not None]
 
 
 def _is_balanced(model: nn.Module) -> bool:
-    rules = [policy.rules for m in model.modules() if (policy := policy_of(m)) is not None]
     return any(
         r.balance_coef or r.sequence_balance_coef or r.has_bias or r.policy != "top_k"
-        for r in rules
+        for r in _rules(model)
     )
 
 
@@ -216,7 +248,7 @@ def _saves_adapters(model: nn.Module) -> bool:
 
 
 def _biases(model: nn.Module) -> dict[str, Tensor]:
-    biases = find_biases(model) if _has_routers(model) else {}
+    biases = find_biases(model) if _rules(model) else {}
     return {f"{name}.{BIAS_NAME}": bias for name, bias in biases.items()}
 
 
@@ -231,13 +263,13 @@ def _check(trainer: Any) -> None:
     model = trainer.model
     if not any(map(uses_interface, model.modules())):
         find_gates(model)  # It says how to get a router.
-    sharded = any(isinstance(m, MLPExperts) and m._sharding for m in model.modules())
-    if sharded or trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or trainer.args.n_gpu > 1:
+    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or trainer.args.n_gpu > 1:
         raise ValueError(
-            "attach works on one device or under DDP (start with torchrun), not with parallelize, "
-            "FSDP, DeepSpeed or DataParallel; for sharded training see moe_torch.distributed"
+            "attach does not work with the trainer's own FSDP, DeepSpeed or DataParallel; start "
+            "with torchrun, and to shard, call parallelize and then fsdp(trainer.model) of "
+            "moe_torch.distributed"
         )
-    if _has_own_loss(model) and _has_routers(model) and not _is_balanced(model):
+    if _has_own_loss(model) and _rules(model) and not _is_balanced(model):
         raise ValueError(
             "config.output_router_logits asks for a balance loss, which attach replaces with the "
             "layers' own, and they have none; pass balance_coef or bias_rate to "
@@ -246,8 +278,7 @@ def _check(trainer: Any) -> None:
     # DPO, GRPO and their kin take the model without its adapters for their reference.
     has_reference = getattr(trainer, "beta", 0) and getattr(trainer, "ref_model", model) is None
     has_reference = has_reference and not getattr(trainer.args, "precompute_ref_log_probs", False)
-    policies = (policy_of(module) for module in model.modules())
-    if has_reference and any(policy is not None and policy.rules.bias_rate for policy in policies):
+    if has_reference and any(rules.bias_rate for rules in _rules(model)):
         raise ValueError(
             "bias_rate would also move the routing of this trainer's reference model, which shares "
             "the routers; balance with balance_coef instead"

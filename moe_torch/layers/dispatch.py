@@ -9,10 +9,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from moe_core import Routing
+from moe_torch.ops.projection import Projection
 
-# This rank's experts: tokens [T, H], their routing [T, k] in local expert numbers, and a bound on
-# its filled slots or None, to summed rows [T, H].
-LocalExperts = Callable[[Tensor, Routing, int | None], Tensor]
+# This rank's experts: tokens [T, H], their routing [T, k] in local expert numbers, a bound on its
+# filled slots or None, and any loans, to summed rows [T, H].
+LocalExperts = Callable[[Tensor, Routing, int | None, "Loans | None"], Tensor]
+# Runs some routing of the tokens through two projections, given a bound on its filled slots.
+RunStack = Callable[[Routing, Projection, Projection, int | None], Tensor]
 # For a number of tokens, the bound that a capacity puts on their filled slots, if there is one.
 MaxRows = Callable[[int], int | None]
 # An attribute of a model that was given to ``parallelize``, and may have no sparse layer.
@@ -34,6 +37,19 @@ class Dim(Enum):
     WIDTH = auto()  # An expert's units; under an interleaved gate, their pairs of columns.
     GATE_THEN_UP = auto()  # The width twice over, in halves.
     RANK = auto()  # Of an adapter.
+
+
+class Loans(Protocol):
+    """The experts that ranks borrow in one forward. Their local numbers follow a rank's own."""
+
+    @property
+    def count(self) -> int:
+        """How many this rank borrows."""
+
+    def run(
+        self, run: RunStack, routing: Routing, up: Projection, down: Projection, rows: int | None
+    ) -> Tensor:
+        """Lend from this rank's projections, and sum ``run`` over them and the borrowed ones."""
 
 
 class Dispatcher(Protocol):
@@ -79,6 +95,9 @@ class Sharding(Protocol):
     def local(self, name: str, parameter: Tensor) -> Tensor:
         """This rank's part as a plain tensor, laid out like an unsharded parameter."""
 
+    def share(self, name: str, whole: Tensor) -> Tensor:
+        """The same for a factor that every rank holds whole, as the adapter's ``name``."""
+
     def distribute(self, adapter: nn.Module) -> None:
         """Shard the stacked parameters of a new adapter in place, or raise a ``ValueError``."""
 
@@ -107,7 +126,7 @@ class LocalDispatcher(Dispatcher):
         max_rows: MaxRows,
         shared: Shared | None,
     ) -> tuple[Tensor, Tensor | None]:
-        routed = experts(x, routing, max_rows(x.shape[0]))
+        routed = experts(x, routing, max_rows(x.shape[0]), None)
         return routed, None if shared is None else shared.run(shared.x)
 
     def batch_groups(self) -> Sequence[dist.ProcessGroup]:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from moe_core import Routing, checks
 from moe_torch import internals
 from moe_torch.formats.packed import Packed
-from moe_torch.layers.dispatch import Dim, Sharding
+from moe_torch.layers.dispatch import Dim, Loans, Sharding
 from moe_torch.layers.frozen import Frozen, Packing, check_incoming, mark
 from moe_torch.layers.initialization import (
     check_sizes,
@@ -157,11 +157,13 @@ class MLPExperts(internals.CastAwareModule):
         *,
         max_rows: int | None = None,
         _lora: Sequence[Factors] = (),
+        _loans: Loans | None = None,
     ) -> Tensor:
         """Run ``x[..., H]`` through the experts that ``routing`` names, in local numbers."""
-        up, down = adapted(self._projections(), _lora)  # PEFT's, from a wrapper around this.
+        pefts = (self._own_share(factors) for factors in _lora)  # From a wrapper around this.
+        up, down = adapted(self._projections(), pefts)
         self._check(x, routing, up, down)
-        held = up.data.shape[0]
+        held = up.data.shape[0] + (0 if _loans is None else _loans.count)
         spec = Spec(
             self.activation,
             self.gated,
@@ -172,7 +174,12 @@ class MLPExperts(internals.CastAwareModule):
             self.backend,
             self._epilogue,
         )
-        y = run_experts(x, routing, up, down, spec, max_rows)
+
+        def run(routing: Routing, up: Projection, down: Projection, rows: int | None) -> Tensor:
+            return run_experts(x, routing, up, down, spec, rows)
+
+        work = (routing, up, down, max_rows)
+        y = run(*work) if _loans is None else _loans.run(run, *work)
         self._recompute.watch(y, routing[1], held)
         return y
 
@@ -217,7 +224,7 @@ class MLPExperts(internals.CastAwareModule):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._mark_frozen()
+        self._mark_parameters()
 
     @property
     def _names(self) -> tuple[str, str]:
@@ -265,6 +272,13 @@ class MLPExperts(internals.CastAwareModule):
     def _local(self, name: str, parameter: Tensor) -> Tensor:
         return parameter if self._sharding is None else self._sharding.local(name, parameter)
 
+    def _own_share(self, whole: Factors) -> Factors:
+        if self._sharding is None:
+            return whole
+        side, a, b, scale = whole
+        share = self._sharding.share
+        return Factors(side, share(f"adapter.{side}_a", a), share(f"adapter.{side}_b", b), scale)
+
     def _check(self, x: Tensor, routing: Routing, up: Projection, down: Projection) -> None:
         # Settings and parameters can be assigned at any time.
         check_activation(self.activation, self.gated, self.interleaved)
@@ -282,6 +296,11 @@ class MLPExperts(internals.CastAwareModule):
     @property
     def _is_offloaded(self) -> bool:
         return self._frozen is not None and self._frozen.prefetcher is not None
+
+    @property
+    def _needs_factors(self) -> bool:
+        """Whether an adapter cannot form its update and add it to these weights."""
+        return self._frozen is not None or self._sharding is not None
 
     @property
     def _dense_like(self) -> Tensor:
@@ -336,20 +355,21 @@ class MLPExperts(internals.CastAwareModule):
             self.register_load_state_dict_pre_hook(_before_loading)  # type: ignore[no-untyped-call]
             self.register_load_state_dict_post_hook(_after_loading)  # type: ignore[no-untyped-call]
         self.register_buffer("_empty", empty, persistent=False)
-        self._mark_frozen()
+        self._mark_parameters()
         if prefetcher is not None:
             prefetcher.add_layer(list(self._stored().values()))
 
-    def _mark_frozen(self) -> None:
-        if (frozen := self._frozen) is None:
+    def _mark_parameters(self) -> None:
+        if self._frozen is None and self._sharding is None:
             return
         for name, side in zip(self._names, SIDES, strict=True):
-            shape = (self.num_experts, *matrix_shape(self, side)[:: -1 if self.transposed else 1])
-            for key in self._stored_names(name):
-                refusal = frozen.refusal(key, "be trained")
-                mark(getattr(self, key), refusal, shape if key == name else None)
+            for key in () if self._frozen is None else self._stored_names(name):
+                mark(getattr(self, key), self._frozen.refusal(key, "be trained"))  # type: ignore[union-attr]
+            # The dense weight's shape, under DeepSpeed's name, by which PEFT sizes adapters.
+            matrix = matrix_shape(self, side)[:: -1 if self.transposed else 1]
+            vars(getattr(self, name))["ds_shape"] = (self.num_experts, *matrix)
 
-    _after_cast = _mark_frozen
+    _after_cast = _mark_parameters
 
     def _intercept_cast(self, cast: internals.Cast) -> internals.Cast:
         mapped = set(self._stored().values()) if self._is_offloaded else set()
@@ -362,7 +382,7 @@ def _before_loading(experts: MLPExperts, state: dict[str, Any], prefix: str, *_:
 
 
 def _after_loading(experts: MLPExperts, keys: Any) -> None:
-    experts._mark_frozen()
+    experts._mark_parameters()
 
 
 def find_experts(model: nn.Module) -> dict[str, MLPExperts]:

@@ -64,14 +64,9 @@ class Frozen:
 
 
 class FrozenParameter(nn.Parameter):
-    """Says why it has no gradient.
-
-    Attributes:
-        ds_shape: The dense weight's shape, under DeepSpeed's name, by which PEFT sizes adapters.
-    """
+    """Says why it has no gradient."""
 
     refusal = "a packed or offloaded weight cannot be trained"
-    ds_shape: tuple[int, ...]
 
     def requires_grad_(self, requires_grad: bool = True) -> Any:
         if requires_grad:
@@ -79,13 +74,11 @@ class FrozenParameter(nn.Parameter):
         return self
 
 
-def mark(parameter: Tensor, refusal: str, dense_shape: tuple[int, ...] | None) -> None:
+def mark(parameter: Tensor, refusal: str) -> None:
     """Make it a ``FrozenParameter``, in place. A sharded one stays what it is."""
     if type(parameter) in (nn.Parameter, FrozenParameter):
         parameter.requires_grad, parameter.__class__ = False, FrozenParameter
         vars(parameter)["refusal"] = refusal
-        if dense_shape is not None:
-            vars(parameter)["ds_shape"] = dense_shape
 
 
 def check_incoming(frozen: Frozen, state: dict[str, Any], prefix: str) -> None:

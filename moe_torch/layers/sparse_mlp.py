@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from moe_core import Routing, checks
 from moe_torch import internals
 from moe_torch.layers.accounting import count_with
-from moe_torch.layers.dispatch import Dispatcher, LocalDispatcher, Shared
+from moe_torch.layers.dispatch import Dispatcher, Loans, LocalDispatcher, Shared
 from moe_torch.layers.experts import MLPExperts
 from moe_torch.layers.initialization import blank_linear, checked_factory, initialize, is_dtensor
 from moe_torch.layers.padding import finite_padding
@@ -299,16 +299,19 @@ class SparseMLP(nn.Module):
         return None if (policy := self._policy) is None else policy.max_rows(tokens)
 
     @stage("experts")
-    def _run_experts(self, x: Tensor, routing: Routing, max_rows: int | None) -> Tensor:
-        inner, bound = unwrapped(self.experts), {}
+    def _run_experts(
+        self, x: Tensor, routing: Routing, max_rows: int | None, loans: Loans | None
+    ) -> Tensor:
+        inner = unwrapped(self.experts)
+        options: dict[str, Any] = {} if loans is None else {"_loans": loans}
         if isinstance(inner, MLPExperts):
-            bound["max_rows"] = max_rows
-            if inner._frozen is not None and forms_dense_update(self.experts):
+            options["max_rows"] = max_rows
+            if inner._needs_factors and forms_dense_update(self.experts):
                 raise ValueError(
-                    "PEFT would add its update to experts that are packed or offloaded; call "
-                    "moe_torch.hf.accelerate_lora(model) after get_peft_model"
+                    "PEFT would add its update to experts that are packed, offloaded or sharded; "
+                    "call moe_torch.hf.accelerate_lora(model) after get_peft_model"
                 )
-        y: Tensor = self.experts(x, routing, **bound)
+        y: Tensor = self.experts(x, routing, **options)
         return y
 
     @stage("shared")

@@ -93,6 +93,8 @@ class Setup(NamedTuple):
     dispatcher: str = "alltoall"
     chunks: int = 1
     max_tokens: int | None = None
+    spare_experts: int = 0
+    flops_per_byte: float | None = None
 
     def __str__(self):
         changed = [(k, v) for k, v in self._asdict().items() if v != self._field_defaults.get(k)]

@@ -38,6 +38,8 @@ class Run(NamedTuple):
     checkpoint: bool | None = None  # Whether it is reentrant.
     mixed: bool = False
     uneven: bool = False
+    spares: int = 0
+    lora: bool = False
 
     @property
     def shape(self):
@@ -77,6 +79,9 @@ class Stage(nn.Module):
         losses = {"balance_coef": GLOBAL, "sequence_balance_coef": SEQUENCE} | losses
         layers = {str(n): layer_of(n, n in run.dense, losses) for n in numbers}
         self.reentrant, self.layers = run.checkpoint, nn.ModuleDict(layers).double()
+        for number, layer in self.layers.items() if run.lora else ():
+            torch.manual_seed(int(number))
+            moe_torch.add_lora(layer, 2, 4).requires_grad_()
 
     def forward(self, x):
         for layer in self.layers.values():
@@ -191,6 +196,8 @@ class OneRank:
             Stage(run, range(number * size, (number + 1) * size)),
             self.mesh,
             dispatcher=run.dispatcher,
+            spare_experts=run.spares,
+            flops_per_byte=0,
             **{role: name for role, name in roles.items() if name in run.shape},
         )
         if run.wrapper == "ddp":

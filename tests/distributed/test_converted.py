@@ -114,14 +114,6 @@ def test_every_structure_trains_in_parallel_and_balances_or_is_refused(family, w
         assert_close(wrapped.eval()(**mine).logits, stock.eval()(**mine).logits)
 
 
-@on_ranks(2)
-def test_save_pretrained_of_a_parallelized_model_is_refused_on_every_rank(tmp_path):
-    model = Setup("ep2").parallelize(hf.replace_moe_layer(build("mixtral")))
-    with pytest.raises(ValueError, match="is sharded; load its checkpoint on one process"):
-        model.save_pretrained(tmp_path)
-    assert not any(tmp_path.iterdir())
-
-
 @pytest.mark.skipif("ergo" not in FOUND, reason="this transformers has no Ergo")
 @on_ranks(2)
 def test_experts_with_a_learned_norm_are_not_sharded():

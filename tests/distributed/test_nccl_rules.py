@@ -20,7 +20,7 @@ from moe_torch import distributed as md
 from moe_torch.distributed import data_parallel, fully_sharded
 from tests.distributed import fake_accelerator
 from tests.distributed.fake_accelerator import DEVICE
-from tests.distributed.models import Setup
+from tests.distributed.models import Model, Setup, backward, tokens
 from tests.distributed.ranks import Pool, everyones, on_ranks
 
 
@@ -142,6 +142,16 @@ def test_every_rank_has_one_order_of_collectives_and_no_cpu_tensor_in_any():
         assert_one_order(ranks)
         on_cpu = [call for calls in ranks for call in calls if call[2] != {DEVICE}]
         assert not on_cpu, (layout, on_cpu[0])
+
+
+@on_ranks(4)
+def test_lenders_borrowers_and_idle_ranks_keep_that_order():
+    model = Model("one_expert")
+    model.blocks[0].reentrant = False
+    model = Setup("ep4", chunks=2, spare_experts=1, flops_per_byte=0).apply(model)
+    with Recorder() as recorder:
+        backward(model, tokens(1, dist.get_rank())[:1])
+    assert_one_order(everyones(recorder.calls))
 
 
 class SomeImages(nn.Module):

@@ -74,6 +74,8 @@ def check(run):
         Run("pp2 dp2 ep2", "zero-bubble", mixed=True),
         Run("pp2 sp2 ep2", "zbv", mixed=True, dense=(0, 3), uneven=True),
         Run("sp2 ep2", None, "ddp", checkpoint=True, uneven=True),
+        Run("pp2 ep2", "1f1b", "ddp", checkpoint=False, spares=1),
+        Run("pp2 tp2 ep1", "zero-bubble", lora=True),
     ],
     ids=str,
 )
@@ -201,6 +203,14 @@ def ddp_under_zero_bubble():
     stages = [Stage(Run(""), [dist.get_rank() + 2 * i]) for i in range(2)]
     wrapped = [md.ddp(md.parallelize(s, mesh_of(pp=2, ep=1), pipeline_dim="pp")) for s in stages]
     drive(schedule_of(wrapped, "zero-bubble"), dist.get_rank() == 0)
+
+
+def test_spare_experts_under_a_split_backward_are_refused():
+    with ranks.Pool(4) as pool:
+        run = Run("pp2 ep2", "zero-bubble", spares=1)
+        outcome, text = pool.run(two_steps, run=run, until_error=False)[0]
+    assert outcome == "raised"
+    assert "leave spare_experts out" in text
 
 
 def test_ddp_under_a_split_backward_is_refused():

@@ -82,10 +82,10 @@ def test_parallelize_refuses_layers_that_differ_or_cannot_be_sharded():
     refused("must be MLPExperts", md.parallelize, custom, mesh, kind=TypeError)
     width = {"expert_dims": (), "tensor_dim": "ep"}
     refused("hidden_size=3", md.parallelize, SparseMLP(4, 3, 4, mlp_bias=True), mesh, **width)
-    adapted = add_lora(SparseMLP(4, 4, 4), 2, 2)
-    refused("do not work with tensor_dim", md.parallelize, adapted, mesh, **width)
-    split = md.parallelize(SparseMLP(4, 4, 4), mesh, **width)
-    refused("do not work with tensor_dim", add_lora, split, 2, 2)
+    adapted = add_lora(SparseMLP(4, 3, 4), 2, 2)
+    refused("hidden_size=3", md.parallelize, adapted, mesh, **width)
+    split = md.parallelize(SparseMLP(4, 3, 4), mesh, **width)
+    refused("hidden_size=3", add_lora, split, 2, 2)
     refused("add it first", add_lora, Setup("ep2").apply(SparseMLP(4, 4, 4)), 2, 2)
 
 

@@ -71,5 +71,5 @@ def test_a_files_keys_lead_to_the_models_names_and_back():
     name, conversion = private_api.key_renamer(model, None)(key)
     assert name == "model.layers.1.mlp.experts.gate_up_proj"
     assert (conversion.only_stacks, conversion.part, conversion.parts) == (True, 1, 2)
-    assert key in private_api.stored_keys(model, {name: model.get_parameter(name).detach()})
+    assert key in private_api.as_stored(model, {name: model.get_parameter(name).detach()})
     assert not private_api.saves_only_adapters(model)

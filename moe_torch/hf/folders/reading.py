@@ -102,9 +102,14 @@ class Reader:
         """Whether the file holds a layer just as we do, so that ``layer`` returns views of it."""
         return all(self._is_view(stack, dtype) for stack in self._stacks[path])
 
-    def layer(self, path: str, dtype: torch.dtype, device: torch.device) -> list[Tensor | Packed]:
-        """Both projections, as ``[E, out, in]``."""
-        return [self._read(stack, dtype, device) for stack in self._stacks[path]]
+    def is_packed(self, path: str) -> bool:
+        return any(self._format(stack) is not None for stack in self._stacks[path])
+
+    def layer(
+        self, path: str, dtype: torch.dtype, device: torch.device, own: range | None = None
+    ) -> list[Tensor | Packed]:
+        """Both projections, as ``[E, out, in]``; or a copy of only the experts in ``own``."""
+        return [self._read(stack, dtype, device, own) for stack in self._stacks[path]]
 
     def _check(
         self, path: str, experts: MLPExperts, side: str, found: Mapping[str, list[Any]]
@@ -163,22 +168,28 @@ class Reader:
             return stack.scheme.format == "mxfp4"
         return self._quantize is None and _DTYPES[self.files.entries[whole.name].dtype] == dtype
 
-    def _read(self, stack: _Stack, dtype: torch.dtype, device: torch.device) -> Tensor | Packed:
-        tensors = self.files.read(key for w in stack.weights.values() for key in w.keys.values())
-        count, format = stack.shape[0], self._format(stack)
-        if self._is_view(stack, dtype):
+    def _read(
+        self, stack: _Stack, dtype: torch.dtype, device: torch.device, own: range | None
+    ) -> Tensor | Packed:
+        numbers = own or range(stack.shape[0])
+        wanted = {k: w for k, w in stack.weights.items() if k[0] is None or k[0] in numbers}
+        stack, count, format = stack._replace(weights=wanted), len(numbers), self._format(stack)
+        tensors = self.files.read(key for w in wanted.values() for key in w.keys.values())
+        if own is None and self._is_view(stack, dtype):
             return _view(stack, tensors, device)
         if format is None:
-            shape = (count, *stack.shape[:0:-1]) if stack.transposed else stack.shape
+            shape = (count, *stack.shape[:0:-1]) if stack.transposed else (count, *stack.shape[1:])
             dense = torch.empty(shape, dtype=dtype, device=device)
             dense = dense.mT if stack.transposed else dense
-            for out, (_, weight) in zip(dense, _dense_matrices(stack, tensors), strict=True):
+            for out, (_, weight) in zip(
+                dense, _dense_matrices(stack, tensors, numbers), strict=True
+            ):
                 out.copy_(weight)
             return dense
         if stack.scheme is None:
-            matrices = _packed_now(stack, tensors, format, device)
+            matrices = _packed_now(stack, tensors, numbers, format, device)
         else:
-            matrices = (_packed(stack, stack.scheme, tensors, e, device) for e in range(count))
+            matrices = (_packed(stack, stack.scheme, tensors, e, device) for e in numbers)
         return packed.stack(matrices, count, format)
 
 
@@ -206,11 +217,13 @@ def _view(stack: _Stack, tensors: Mapping[str, Tensor], device: torch.device) ->
     return Packed(data.view(torch.uint8).view(*scale.shape, -1), scale.to(device), None, "mxfp4")
 
 
-def _dense_matrices(stack: _Stack, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+def _dense_matrices(
+    stack: _Stack, tensors: Mapping[str, Tensor], numbers: range
+) -> Iterator[tuple[str, Tensor]]:
     """Each expert's ``[out, in]``, and the names that it is stored under."""
     names = [weight.name for weight in stack.weights.values()]
     if (None, 0) not in stack.weights:
-        parts = len(names) // stack.shape[0]
+        parts = len(names) // len(numbers)
         for own in (names[start : start + parts] for start in range(0, len(names), parts)):
             yield " or ".join(own), torch.cat([tensors[name] for name in own])
         return
@@ -223,13 +236,13 @@ def _dense_matrices(stack: _Stack, tensors: Mapping[str, Tensor]) -> Iterator[tu
     whole = whole.mT if stack.transposed else whole
     if whole.shape != stack.shape:
         raise ValueError(f"{names[0]} gives {tuple(whole.shape)}; {stack.name} is {stack.shape}")
-    yield from ((f"{names[0]}[{expert}]", weight) for expert, weight in enumerate(whole))
+    yield from ((f"{names[0]}[{expert}]", whole[expert]) for expert in numbers)
 
 
 def _packed_now(
-    stack: _Stack, tensors: Mapping[str, Tensor], format: str, device: torch.device
+    stack: _Stack, tensors: Mapping[str, Tensor], numbers: range, format: str, device: torch.device
 ) -> Iterator[Matrix]:
-    for name, weight in _dense_matrices(stack, tensors):
+    for name, weight in _dense_matrices(stack, tensors, numbers):
         packed.check_finite(name, weight := weight.to(device))
         yield packed.pack(weight, format)
 

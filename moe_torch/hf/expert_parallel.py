@@ -1,0 +1,42 @@
+"""``DistributedConfig(ep_implementation="moe_torch")``. Importing it needs that interface."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from transformers.distributed.expert_parallel import EPImplementation
+
+from moe_core import Routing
+from moe_torch.distributed.dispatch_plan import stage_of
+from moe_torch.distributed.exchanges import resized
+from moe_torch.distributed.token_exchange import TokenExchange
+
+
+class TokenOnceExchange(EPImplementation):
+    """Sends a token to a rank once. transformers shards the experts, and reduces gradients."""
+
+    def __init__(self, experts: nn.Module, ep_mesh: DeviceMesh, tp_mesh: DeviceMesh) -> None:
+        super().__init__(experts, ep_mesh, tp_mesh)
+        held: Any = self.num_local_experts
+        replicated = stage_of(tp_mesh, None, True) if tp_mesh.size() > 1 else None
+        stages = [stage_of(ep_mesh, held, False)]
+        self._exchange = TokenExchange(held * ep_mesh.size(), stages, replicated)
+
+    def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        def run(x: Tensor, routing: Routing, *_: Any) -> Tensor:
+            return self._run_experts(x, routing.indices, routing.weights.to(top_k_weights.dtype))
+
+        # transformers marks an empty slot by an index past the last expert.
+        indices = top_k_index.masked_fill(top_k_index >= self._exchange.num_experts, -1)
+        routing = Routing(top_k_weights, indices)
+        return self._exchange(hidden_states, routing, run, lambda tokens: None, None)[0]
+
+    def _run_experts(self, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
+        indices = indices.masked_fill(indices < 0, self.num_local_experts)
+        if torch.compiler.is_compiling() or len(x):
+            y: Tensor = self.experts_forward(x, indices, weights)
+        else:  # transformers' experts leave no graph for no rows, and backward needs every rank.
+            one = resized(x, 1), resized(indices, 1), resized(weights, 1)
+            y = self.experts_forward(*one)[:0]
+        return y.to(x.dtype)

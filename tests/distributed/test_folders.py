@@ -1,0 +1,193 @@
+"""``from_pretrained(mesh=...)`` and ``save_pretrained`` on real ranks, against stock transformers."""
+
+import errno
+import os
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+
+from moe_torch import distributed as md
+from moe_torch import hf, quantize_experts
+from moe_torch.hf.folders.files import Files
+from moe_torch.layers.experts import find_experts
+from tests.distributed.models import Setup, assert_same, gradients
+from tests.distributed.ranks import mesh_of, run
+from tests.hf import folders
+from tests.hf.folders import contents, edit, logits, small, stock
+from tests.hf.models import assert_close, batch, tiny
+
+DENSE = {
+    "mixtral": {"num_local_experts": 8, "tie_word_embeddings": True},  # A file for each matrix.
+    "granitemoe": {},  # Stacks, under other names.
+    "gpt_oss": {},  # Stacks, transposed and with biases.
+    "deepseek_v3": {},
+}
+TENSOR = {"tensor_dim": "tp"}
+
+
+def _load(folder, setup, **options):
+    layout = {"tensor_dim": setup.tensor_dim, "expert_dims": setup.expert_dims}
+    mesh = mesh_of(**setup.shape)
+    return hf.from_pretrained(folder, mesh=mesh, parallel_options=layout, **options)
+
+
+def _stored(folder):
+    return {k: v for file in Files(folder).paths for k, v in load_file(file).items()}
+
+
+def _train_and_save(folder, out, setup):
+    expected, model = stock(folder).train(), _load(folder, setup).train()
+    assert not getattr(model, "hf_device_map", None)
+    for experts in find_experts(model).values():
+        held = experts.down_proj.to_local().untyped_storage().nbytes()
+        assert held == experts.down_proj.nbytes // setup.ranks * setup.shape.get("dp", 1)
+    for rank in range(setup.ranks):
+        (expected(**batch(rank)).loss / setup.ranks).backward()
+    hf.replace_moe_layer(model, z_coef=0.1)  # The way to set routing options.
+    wrapped = setup.wrap(model, **{"units": model.model.layers} if setup.wrapper == "fsdp" else {})
+    wrapped(**batch(dist.get_rank())).loss.backward()
+    assert_same(gradients(model), gradients(expected), rtol=1e-4, atol=1e-5)
+    for each in (expected, model):
+        torch.optim.SGD(md.parameter_groups(each), 0.1).step()
+    model.save_pretrained(out)
+    assert_close(stock(out).state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("family", "setup"),
+    [
+        ("mixtral", Setup("dp2 ep2", "fsdp")),
+        ("mixtral", Setup("ep2 tp2", "ddp", **TENSOR)),
+        ("granitemoe", Setup("ep4", "ddp")),
+        ("granitemoe", Setup("dp2 tp2", "fsdp", (), **TENSOR)),
+        ("gpt_oss", Setup("ep2 tp2", "fsdp", **TENSOR)),
+        ("deepseek_v3", Setup("ep4", "fsdp")),
+    ],
+    ids=str,
+)
+def test_a_folder_loads_trains_and_saves_as_in_stock(family, setup, tmp_path):
+    folder, out = tmp_path / "in", tmp_path / "out"
+    tiny(family, **DENSE[family]).save_pretrained(folder, max_shard_size="20KB")
+    run(4, _train_and_save, folder=folder, out=out, setup=setup)
+    shapes = [{key: t.shape for key, t in _stored(each).items()} for each in (out, folder)]
+    assert shapes[0] == shapes[1]
+    assert not [file for file in out.iterdir() if file.is_dir()]
+
+
+def _load_packed_and_save(folder, out, setup, options):
+    model = _load(folder, setup, dtype=torch.float32, **options)
+    assert all(experts._is_packed for experts in find_experts(model).values())
+    found = logits(model)
+    if setup.wrapper == "fsdp":
+        setup.wrap(model, units=model.model.layers)
+    hf.save_pretrained(model, out)
+    return found.tolist()
+
+
+@pytest.mark.filterwarnings("ignore:FSDP of torch")
+@pytest.mark.parametrize(
+    ("publish", "options", "setup"),
+    [
+        (folders.gpt_oss, {}, Setup("dp2 ep2", "fsdp")),
+        (folders.block_fp8, {}, Setup("ep4")),
+        (folders.compressed_tensors, {}, Setup("dp2 ep2", "fsdp")),
+        (lambda folder: small().save_pretrained(folder), {"quantize": "int8"}, Setup("dp2 ep2")),
+    ],
+    ids=["mxfp4", "fp8", "int4", "quantize"],
+)
+def test_packed_experts_load_and_save_as_on_one_process(publish, options, setup, tmp_path):
+    publish(folder := tmp_path / "in")
+    whole = hf.from_pretrained(folder, dtype=torch.float32, **options)
+    hf.save_pretrained(whole, tmp_path / "one")
+    arguments = {"folder": folder, "out": tmp_path / "many", "setup": setup, "options": options}
+    for found in run(4, _load_packed_and_save, **arguments):
+        assert_close(torch.tensor(found), logits(whole))
+    one, many = (tmp_path / name for name in ("one", "many"))
+    torch.testing.assert_close(_stored(many), _stored(one), rtol=0, atol=0)
+    assert (many / "config.json").read_text() == (one / "config.json").read_text()
+
+
+def _load_badly(folder, damaged):
+    mesh = mesh_of(ep=2)
+    for options, message in [
+        ({"offload": True}, "mesh places the model.*offload"),
+        ({"device_map": "cpu"}, "mesh places the model.*device_map"),
+        ({"parallel_options": {"pipeline_dim": "ep"}}, "leave pipeline_dim out"),
+        ({"quantize": "int8", "parallel_options": {"tensor_dim": "ep"}}, "is packed, so tensor"),
+        ({"quantize": [None, "int8"][dist.get_rank()]}, "quantize"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            hf.from_pretrained(folder, mesh=mesh, **options)
+    with pytest.raises(ValueError, match="parallel_options.*pass both"):
+        hf.from_pretrained(folder, parallel_options={})
+    with pytest.raises(ValueError, match=r"experts\.5\.up_proj.*finite"):  # Only one rank reads it.
+        hf.from_pretrained(damaged, mesh=mesh, quantize="int8")
+
+
+def test_what_cannot_be_loaded_raises_on_every_rank(tmp_path):
+    for name in ("sound", "damaged"):
+        small().save_pretrained(tmp_path / name)
+    key = "model.layers.1.mlp.experts.5.up_proj.weight"
+    edit(tmp_path / "damaged", lambda tensors: tensors[key].fill_(torch.nan))
+    run(2, _load_badly, folder=tmp_path / "sound", damaged=tmp_path / "damaged")
+
+
+def _save_badly(folder, earlier_is_sharded):
+    model = md.parallelize(hf.replace_moe_layer(small()), mesh_of(ep=2))
+    if earlier_is_sharded:
+        hf.save_pretrained(model, folder)
+    before, replace = contents(folder), os.replace
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.mul_(0.5)
+    full = OSError(errno.ENOSPC, "No space left on device")
+
+    def fail_at_index(source, target):
+        if str(target).endswith("index.json"):
+            raise full
+        replace(source, target)
+
+    for rank, name, fault in [
+        (1, "safetensors.torch.save_file", full),
+        (0, "os.replace", fail_at_index),
+    ]:
+        dist.barrier()
+        patch = mock.patch(name, side_effect=fault)
+        if dist.get_rank() == rank:
+            patch.start()
+        with pytest.raises(OSError, match="No space left"):
+            hf.save_pretrained(model, folder)
+        patch.stop()
+        dist.barrier()
+        assert contents(folder) == before
+    with pytest.raises(ValueError, match="path"):
+        hf.save_pretrained(model, folder / str(dist.get_rank()))
+    with pytest.raises(ValueError, match="push_to_hub does not work"):
+        hf.save_pretrained(model, folder, push_to_hub=True)
+
+    hf.save_pretrained(model, folder)
+    assert_close(logits(stock(folder)), logits(model))
+    assert set(folder.glob("*.safetensors")) == set(Files(folder).paths)
+
+
+@pytest.mark.parametrize("earlier_is_sharded", [False, True])
+def test_a_failed_save_raises_on_every_rank_and_leaves_the_earlier_export(
+    earlier_is_sharded, tmp_path
+):
+    small().save_pretrained(tmp_path)
+    run(2, _save_badly, folder=tmp_path, earlier_is_sharded=earlier_is_sharded)
+
+
+def _save_packed_later(folder):
+    model = hf.replace_moe_layer(small())
+    quantize_experts(model, "int4")
+    expected = logits(model)
+    hf.save_pretrained(md.parallelize(model, mesh_of(ep=2)), folder)
+    assert_close(logits(hf.from_pretrained(folder, dtype=torch.float32)), expected)
+
+
+def test_a_model_that_was_packed_and_then_parallelized_saves(tmp_path):
+    run(2, _save_packed_later, folder=tmp_path)
