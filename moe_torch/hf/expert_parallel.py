@@ -1,6 +1,6 @@
 """``DistributedConfig(ep_implementation="moe_torch")``. Importing it needs that interface."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,7 @@ class TokenOnceExchange(EPImplementation):
 
     def __init__(self, experts: nn.Module, ep_mesh: DeviceMesh, tp_mesh: DeviceMesh) -> None:
         super().__init__(experts, ep_mesh, tp_mesh)
-        held: Any = self.num_local_experts
+        held = self._held = cast(int, self.num_local_experts)
         replicated = stage_of(tp_mesh, None, True) if tp_mesh.size() > 1 else None
         stages = [stage_of(ep_mesh, held, False)]
         self._exchange = TokenExchange(held * ep_mesh.size(), stages, replicated)
@@ -33,7 +33,7 @@ class TokenOnceExchange(EPImplementation):
         return self._exchange(hidden_states, routing, run, lambda tokens: None, None)[0]
 
     def _run_experts(self, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
-        indices = indices.masked_fill(indices < 0, self.num_local_experts)
+        indices = indices.masked_fill(indices < 0, self._held)
         if torch.compiler.is_compiling() or len(x):
             y: Tensor = self.experts_forward(x, indices, weights)
         else:  # transformers' experts leave no graph for no rows, and backward needs every rank.

@@ -198,7 +198,7 @@ def _generate_in_step(model: Any) -> None:
     """A rank whose sequences have ended must go on serving the others' tokens."""
     if hasattr(model, "generate") and _DONE not in vars(model):
         model.generate, vars(model)[_DONE] = partial(model.generate, synced_gpus=True), False
-    if isinstance(model, FSDPModule) and vars(model).get(_DONE) is False:
+    if vars(model).get(_DONE) is False and issubclass(type(model), FSDPModule):
         register_fsdp_forward_method(model, "generate")
         vars(model)[_DONE] = True
 

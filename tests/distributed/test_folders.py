@@ -1,4 +1,4 @@
-"""``from_pretrained(mesh=...)`` and ``save_pretrained`` on real ranks, against stock transformers."""
+"""``from_pretrained(mesh=...)`` and ``save_pretrained`` on real ranks, against stock's."""
 
 import errno
 import os
@@ -46,7 +46,7 @@ def _train_and_save(folder, out, setup):
         assert held == experts.down_proj.nbytes // setup.ranks * setup.shape.get("dp", 1)
     for rank in range(setup.ranks):
         (expected(**batch(rank)).loss / setup.ranks).backward()
-    hf.replace_moe_layer(model, z_coef=0.1)  # The way to set routing options.
+    hf.replace_moe_layer(model, capacity_factor_train=99.0)  # The way to set routing options.
     wrapped = setup.wrap(model, **{"units": model.model.layers} if setup.wrapper == "fsdp" else {})
     wrapped(**batch(dist.get_rank())).loss.backward()
     assert_same(gradients(model), gradients(expected), rtol=1e-4, atol=1e-5)
@@ -121,7 +121,7 @@ def _load_badly(folder, damaged):
     ]:
         with pytest.raises(ValueError, match=message):
             hf.from_pretrained(folder, mesh=mesh, **options)
-    with pytest.raises(ValueError, match="parallel_options.*pass both"):
+    with pytest.raises(ValueError, match=r"parallel_options.*pass both"):
         hf.from_pretrained(folder, parallel_options={})
     with pytest.raises(ValueError, match=r"experts\.5\.up_proj.*finite"):  # Only one rank reads it.
         hf.from_pretrained(damaged, mesh=mesh, quantize="int8")

@@ -42,7 +42,7 @@ def reward(completions, **_):
     return [float(sum(map(ord, text)) % 7) for text in completions]
 
 
-def trainer_for(kind, model, folder, output, peft_config=None, **settings):
+def trainer_for(kind, model, folder, output, peft_config=None, sets=None, **settings):
     options = {"max_steps": 4, "learning_rate": 0.01, "per_device_train_batch_size": 2}
     options |= {"gradient_accumulation_steps": 2, "save_steps": 2, "logging_steps": 1}
     options |= {"use_cpu": True, "bf16": False, "disable_tqdm": True, "router_aux_loss_coef": 0.0}
@@ -59,9 +59,9 @@ def trainer_for(kind, model, folder, output, peft_config=None, **settings):
     return getattr(trl, f"{kind}Trainer")(
         model=model,
         args=getattr(trl, f"{kind}Config")(str(output), **options | settings),
-        train_dataset=datasets.Dataset.from_dict(rows),
         processing_class=transformers.AutoTokenizer.from_pretrained(folder),
         peft_config=peft_config,
+        **sets or {"train_dataset": datasets.Dataset.from_dict(rows)},
         **extra,
     )
 
