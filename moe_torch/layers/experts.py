@@ -327,7 +327,8 @@ class MLPExperts(internals.CastAwareModule):
 
         ``device`` is where they compute, if that changes. A ``prefetcher`` makes them offloaded.
         """
-        empty = self._dense_like.new_empty(0, device=device)
+        like = self._dense_like  # Which may be a DTensor.
+        empty = torch.empty(0, dtype=like.dtype, device=device or like.device)
         packings, was_frozen = {}, self._frozen is not None
         for name, weight in zip(self._names, weights, strict=True):
             for key in self._stored_names(name)[1:]:

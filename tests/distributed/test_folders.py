@@ -38,6 +38,11 @@ def _stored(folder):
     return {k: v for file in Files(folder).paths for k, v in load_file(file).items()}
 
 
+def _loss(model, rank):
+    ids = batch(rank)["input_ids"]
+    return model(ids, labels=ids).loss
+
+
 def _train_and_save(folder, out, setup):
     expected, model = stock(folder).train(), _load(folder, setup).train()
     assert not getattr(model, "hf_device_map", None)
@@ -45,10 +50,10 @@ def _train_and_save(folder, out, setup):
         held = experts.down_proj.to_local().untyped_storage().nbytes()
         assert held == experts.down_proj.nbytes // setup.ranks * setup.shape.get("dp", 1)
     for rank in range(setup.ranks):
-        (expected(**batch(rank)).loss / setup.ranks).backward()
+        (_loss(expected, rank) / setup.ranks).backward()
     hf.replace_moe_layer(model, capacity_factor_train=99.0)  # The way to set routing options.
     wrapped = setup.wrap(model, **{"units": model.model.layers} if setup.wrapper == "fsdp" else {})
-    wrapped(**batch(dist.get_rank())).loss.backward()
+    _loss(wrapped, dist.get_rank()).backward()
     assert_same(gradients(model), gradients(expected), rtol=1e-4, atol=1e-5)
     for each in (expected, model):
         torch.optim.SGD(md.parameter_groups(each), 0.1).step()
@@ -191,3 +196,41 @@ def _save_packed_later(folder):
 
 def test_a_model_that_was_packed_and_then_parallelized_saves(tmp_path):
     run(2, _save_packed_later, folder=tmp_path)
+
+
+def _adapt(folder, setup):
+    import peft
+
+    def adapted(model):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(
+            r=2,
+            init_lora_weights=False,
+            target_modules=["q_proj"],
+            target_parameters=["experts.gate_up_proj", "experts.down_proj"],
+            modules_to_save=["mlp.router" if "gpt_oss" in model.config.model_type else "mlp.gate"],
+        )
+        return peft.get_peft_model(model, config).train()
+
+    expected = adapted(stock(folder))
+    model = hf.accelerate_lora(adapted(setup.parallelize(hf.from_pretrained(folder))))
+    for number in range(setup.batches):
+        (_loss(expected, number) / setup.batches).backward()
+    units = {"units": model.base_model.model.model.layers} if setup.wrapper == "fsdp" else {}
+    _loss(setup.wrap(model, **units), setup.batch).backward()
+    assert_same(gradients(model), gradients(expected), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("family", "setup"),
+    [
+        ("mixtral", Setup("ep2 tp2", "fsdp", replicated_dim="tp", **TENSOR)),
+        ("mixtral", Setup("dp2 ep2", spare_experts=2, flops_per_byte=0)),
+        ("gpt_oss", Setup("ep2 tp2", spare_experts=1, flops_per_byte=0, **TENSOR)),
+    ],
+    ids=str,
+)
+def test_pefts_lora_on_sharded_experts_has_stocks_gradients(family, setup, tmp_path):
+    pytest.importorskip("peft")
+    tiny(family, **DENSE[family]).save_pretrained(tmp_path)
+    run(4, _adapt, folder=tmp_path, setup=setup)
