@@ -92,7 +92,7 @@ def check_wrapper(parts: list[nn.Module], sharding: ExpertSharding) -> None:
     if active is not None and not hasattr(active, REDUCER):
         raise ValueError(
             "DistributedDataParallel does not reduce sharded experts; wrap the model with "
-            "moe_torch.distributed.ddp instead"
+            "moe_torch.distributed.ddp instead, or call moe_torch.hf.attach on your Trainer"
         )
     if sharding.wrapper != "fsdp" and any(map(internals.is_fsdp_managed, parts)):
         raise ValueError(
