@@ -217,7 +217,8 @@ def _adapt(folder, setup):
     for number in range(setup.batches):
         (_loss(expected, number) / setup.batches).backward()
     units = {"units": model.base_model.model.model.layers} if setup.wrapper == "fsdp" else {}
-    _loss(setup.wrap(model, **units), setup.batch).backward()
+    wrapped = setup.wrap(model, **units)  # DDP reduces only while it lives.
+    _loss(wrapped, setup.batch).backward()
     assert_same(gradients(model), gradients(expected), rtol=1e-4, atol=1e-5)
 
 

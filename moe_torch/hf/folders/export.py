@@ -68,6 +68,7 @@ def export(
             if is_first:
                 _describe(folder, files, writer.quantization_config(), path)
                 _publish(folder, path)
+                shutil.rmtree(folder, ignore_errors=True)  # Before any other rank returns.
     finally:
         if staging is not None:
             shutil.rmtree(staging, ignore_errors=True)
