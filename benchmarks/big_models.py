@@ -62,10 +62,11 @@ def memory(mesh: DeviceMesh, folder: Path) -> None:
 
 
 def sft(model: nn.Module, output: Path, ranks: int) -> Any:
-    from datasets import Dataset
+    from datasets import Dataset, disable_progress_bars
     from tokenizers import Tokenizer, models
     from trl import SFTConfig, SFTTrainer
 
+    disable_progress_bars()
     words = Tokenizer(models.WordLevel({"<end>": 0}, "<end>"))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>")
     ids = torch.randint(1, 256, (3 * BATCH, 64), generator=torch.Generator().manual_seed(0))

@@ -139,7 +139,7 @@ def as_stored(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     from transformers.core_model_loading import revert_weight_conversion
 
     # The table goes by the class's name, and FSDP swaps the class for one that cannot be copied.
-    fresh = object.__new__(next(c for c in type(model).__mro__ if "FSDP" not in c.__name__))
+    fresh: Any = object.__new__(next(c for c in type(model).__mro__ if "FSDP" not in c.__name__))
     vars(fresh).update({k: v for k, v in vars(model).items() if k != "_weight_conversions"})
     return dict(revert_weight_conversion(fresh, dict(state)))
 

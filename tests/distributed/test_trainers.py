@@ -259,7 +259,7 @@ def _by_transformers(folder, sizes):
     ids = torch.randint(2, 40, (batches, 2, 5), generator=torch.Generator().manual_seed(0))
     alone, own = stock(folder).train(), ids[dist.get_rank() * batches // dist.get_world_size()]
     (sum(alone(each, labels=each).loss for each in ids) / batches).backward()
-    for experts in ("eager", "moe_torch"):
+    for experts in ("eager", "grouped_mm", "moe_torch"):
         model = load(folder, distributed_config=config, experts_implementation=experts).train()
         with torch.profiler.profile() as profile:
             model(own, labels=own).loss.backward()
