@@ -123,6 +123,7 @@ def granite(mesh: DeviceMesh, tokens: int, repeats: int) -> None:
     ids = windows.unfold(0, tokens, tokens)[dist.get_rank(), None]
     load = partial(hf.from_pretrained, GRANITE, mesh=mesh, dtype=torch.float32)
     models = [load(parallel_options={"spare_experts": n}).train() for n in (0, 1)]
+    models[1].load_state_dict(models[0].state_dict(), assign=True)  # One copy in memory.
     with torch.no_grad():
         check_equal("spare_experts=1", *(model(ids).logits for model in models[::-1]))
     report(f"{GRANITE}, {tokens} tokens of the manual on each of {mesh.size()} ranks")

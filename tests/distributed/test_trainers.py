@@ -131,11 +131,12 @@ SPARE = {"spare_experts": 1, "flops_per_byte": 0}
 @pytest.mark.parametrize(
     ("kind", "method", "first", "second"),
     [
-        ("SFT", "full", Setup("ep2"), Setup("tp2", "fsdp", (), **TENSOR)),
-        ("SFT", "packed", Setup("ep2", "fsdp"), Setup("ep2", **SPARE)),
+        ("SFT", "peft", Setup("ep2", **SPARE), Setup("tp2", "fsdp", (), **TENSOR)),
         *(
             pytest.param(*case, marks=long)
             for case in [
+                ("SFT", "full", Setup("ep2"), Setup("tp2", "fsdp", (), **TENSOR)),
+                ("SFT", "packed", Setup("ep2", "fsdp"), Setup("ep2", **SPARE)),
                 ("SFT", "full", Setup("ep4"), Setup("ep2", "fsdp")),
                 ("SFT", "peft", Setup("ep2 tp2", "fsdp", **TENSOR), Setup("ep2", **SPARE)),
                 ("SFT", "packed", Setup("dp2 ep2"), Setup("ep2", "fsdp")),
