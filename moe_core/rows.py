@@ -11,6 +11,7 @@ from moe_core.barrier import barrier
 
 # Half precision is widened in up to this many bands of columns, of at least this many elements.
 _BANDS, _BAND_ELEMENTS = 16, 1 << 20
+_TO_A_SPARE_ROW = 32
 
 
 def gather_rows(x: Tensor, source: Tensor) -> Tensor:
@@ -19,7 +20,8 @@ def gather_rows(x: Tensor, source: Tensor) -> Tensor:
         rows: Tensor = _Gather.apply(x, source)  # type: ignore[no-untyped-call]
         return rows
     dtype = checks.wide_dtype(x.dtype) if torch.is_grad_enabled() else x.dtype
-    return _select(pad(x.to(dtype), (0, 0, 0, 1)), source).to(x.dtype)
+    source, spare = _spread(source, x.shape[0])
+    return _select(pad(x.to(dtype), (0, 0, 0, spare)), source).to(x.dtype)
 
 
 def sum_rows(rows: Tensor, target: Tensor, count: int, factors: Tensor | None = None) -> Tensor:
@@ -36,6 +38,17 @@ def _has_bands(like: Tensor, rows: int) -> bool:
     return narrow and rows * like.shape[1] >= 2 * _BAND_ELEMENTS
 
 
+def _spread(indices: Tensor, count: int) -> tuple[Tensor, int]:
+    """Share the index ``count`` among spare rows, and say how many.
+
+    A GPU makes its repeatable additions to one row in turn, so that row would outlast the rest.
+    """
+    if indices.is_cpu:
+        return indices, 1
+    spares = count + torch.arange(indices.shape[0], device=indices.device) // _TO_A_SPARE_ROW
+    return torch.where(indices == count, spares, indices), indices.shape[0] // _TO_A_SPARE_ROW + 1
+
+
 def _select(x: Tensor, source: Tensor) -> Tensor:
     """Each branch has its device's repeatable gradient."""
     return barrier(x).index_select(0, source) if x.is_cpu else x[source]
@@ -44,12 +57,13 @@ def _select(x: Tensor, source: Tensor) -> Tensor:
 def _sum(rows: Tensor, target: Tensor, count: int, factors: Tensor | None) -> Tensor:
     wide = rows.to(checks.wide_dtype(rows.dtype)) if factors is None else rows * factors
     # Each branch is its device's repeatable sum.
-    total = wide.new_zeros(count + 1, rows.shape[1])
+    target, spare = _spread(target, count)
+    total = wide.new_zeros(count + spare, rows.shape[1])
     if rows.is_cpu:
         total = barrier(total.scatter_add_(0, target[:, None].expand_as(wide), wide))
     else:
         total = total.index_put((target,), wide, accumulate=True)
-    return total[:-1].to(rows.dtype)
+    return total[:count].to(rows.dtype)
 
 
 class _Gather(torch.autograd.Function):

@@ -65,7 +65,25 @@ def activate(gate, up, alpha, limit, NAME: tl.constexpr, GATED: tl.constexpr):
 
 
 @triton.jit
-def dropout_factors(seed, probability, rows, columns, width):
-    """0 or ``1 / (1 - probability)``, by seed and position alone, so any tiling draws the same."""
-    positions = rows.to(tl.int64)[:, None] * width + columns[None, :]
-    return tl.where(tl.rand(tl.load(seed), positions) < probability, 0.0, 1 / (1 - probability))
+def _mix(bits):
+    """A bijection of 32 bits, each of which flips about half of the result's.
+
+    The constants are those of Chris Wellons's ``lowbias32``.
+    """
+    bits = (bits ^ (bits >> 16)) * 0x7FEB352D
+    bits = (bits ^ (bits >> 15)) * 0x846CA68B
+    return bits ^ (bits >> 16)
+
+
+@triton.jit
+def dropout_factors(seed, probability, rows, columns):
+    """0 or ``1 / (1 - probability)``, by seed and position alone, so any tiling draws the same.
+
+    Philox draws for each row and each column. For each element it would spill the registers.
+    """
+    seed = tl.load(seed)
+    of_rows = tl.randint(seed, 2 * rows).to(tl.uint32, bitcast=True)
+    of_columns = tl.randint(seed, 2 * columns + 1).to(tl.uint32, bitcast=True)
+    draws = (_mix(of_rows[:, None] + of_columns[None, :]) >> 8).to(tl.int32)
+    least = tl.cast(probability * 16777216.0, tl.int32)
+    return tl.where(draws < least, 0.0, 1 / (1 - probability))

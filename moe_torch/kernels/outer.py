@@ -11,7 +11,7 @@ number of pieces on its first, 0 on its others, and -1 on a row that is not used
 import triton
 import triton.language as tl
 
-from moe_torch.kernels.tiles import banded, load_counts
+from moe_torch.kernels.tiles import banded, dot, load_counts
 
 
 @triton.jit(do_not_specialize=["num_rows", "num_experts", "num_pieces", "most_rows"])
@@ -96,7 +96,7 @@ def outer(
         # Loaded transposed, as sm_80 does not pipeline a load that goes through tl.trans.
         a = _gather(left, left_stride, left_tokens, rows, stop, ms[:, None], height, 0)
         b = _gather(right, right_stride, right_tokens, rows, stop, ns[None, :], width, 1)
-        total = tl.dot(a, b, total, input_precision=PRECISION)
+        total = dot(a, b, total, PRECISION)
 
     wanted = (ms < height)[:, None] & (ns < width)[None, :]
     if parts == 1:

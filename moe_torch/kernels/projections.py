@@ -169,7 +169,7 @@ def project_and_activate(
             value = activate(gate, up, alpha, limit, ACTIVATION, GATED)[0]
             units = start + tl.arange(0, STRIP)
             if seed is not None:
-                value *= dropout_factors(seed, dropout, rows, units, width)
+                value *= dropout_factors(seed, dropout, rows, units)
             store_tile(a, width, rows, stop, units, units < width, value)
 
 
@@ -247,7 +247,7 @@ def project_and_differentiate(
         value, slope, up_slope = activate(gate, up, alpha, limit, ACTIVATION, GATED)
         da = scale * g
         if seed is not None:
-            kept = dropout_factors(seed, dropout, some, columns, width)
+            kept = dropout_factors(seed, dropout, some, columns)
             value *= kept
             da *= kept
         ds = tl.sum(tl.where(wanted[None, :], g * value, 0.0), 1)

@@ -57,6 +57,21 @@ def row_pointers(matrix, stride, tokens, rows, stop):
 
 
 @triton.jit
+def _round_to_tf32(x):
+    """To the nearest. The tensor cores would cut the bits off, and so shrink every product."""
+    bits = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
+    return tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
+
+
+@triton.jit
+def dot(a, b, total, PRECISION: tl.constexpr):
+    """``total + a @ b``."""
+    if PRECISION == "tf32":
+        a, b = _round_to_tf32(a), _round_to_tf32(b)
+    return tl.dot(a, b, total, input_precision=PRECISION)
+
+
+@triton.jit
 def multiply(
     total, rows, columns, wanted, depth, stride, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr
 ):
@@ -71,7 +86,7 @@ def multiply(
         inside = steps < depth - done
         a = tl.load(left, mask=inside[None, :], other=0.0)
         b = tl.load(right, mask=inside[:, None] & wanted[None, :], other=0.0)
-        total = tl.dot(a, b, total, input_precision=PRECISION)
+        total = dot(a, b, total, PRECISION)
         left += BLOCK_K
         right += tl.cast(stride, tl.int64) * BLOCK_K
     return total

@@ -9,6 +9,8 @@ operations, which every GPU has. A tile covers ``outs``, any of the matrix's ``N
 import triton
 import triton.language as tl
 
+from moe_torch.kernels.tiles import dot
+
 
 @triton.jit
 def multiply_packed(
@@ -45,7 +47,7 @@ def multiply_packed(
         else:
             b = _tile(tensors, expert, columns, wanted, done, width, depth, BLOCK_K, PACKING)
             b = tl.trans(b.to(a.dtype))
-        total = tl.dot(a, b, total, input_precision=PRECISION)
+        total = dot(a, b, total, PRECISION)
         left += BLOCK_K
     return total
 

@@ -1,8 +1,11 @@
 """Where the kernels can run."""
 
 import functools
+import subprocess
+import warnings
 
 import torch
+import triton
 
 from moe_torch.ops.triton_backend import launch
 from moe_torch.ops.triton_backend.products import grouped_product
@@ -23,6 +26,18 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
         return f"its kernels need compute capability 8.0, and {device} has {arch / 10}"
     if isinstance(arch, str) and arch not in ("gfx90a", "gfx942", "gfx950"):
         return f"of AMD's GPUs its kernels take gfx90a, gfx942 and gfx950, and {device} is {arch}"
+    return _driver_fault()
+
+
+@functools.cache
+def _driver_fault() -> str | None:
+    """Triton builds its link to the GPU's driver with the machine's C compiler."""
+    try:
+        triton.runtime.driver.active.get_current_target()
+    except (RuntimeError, OSError, AssertionError, subprocess.CalledProcessError) as error:
+        fault = f"Triton, which needs a C compiler and Python's headers, did not start ({error})"
+        warnings.warn(f"{fault}, so backend='auto' takes the slower torch backend", stacklevel=1)
+        return fault
     return None
 
 

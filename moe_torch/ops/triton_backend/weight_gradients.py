@@ -75,13 +75,14 @@ def outer(plan: Schedule, left: Rows, right: Rows, out: Tensor) -> None:
     _, height, width = out.shape
     partials = out.new_empty(plan.cut, height, width, dtype=torch.float32)
     arch = launch.machine(out.device).arch
+    gathers = left.tokens is not None or right.tokens is not None
     launch.run_tiled(
         kernels.outer,
         settings.outer_tiles(arch, out.element_size(), plan.load, height, width),
         lambda m, n: plan.pieces.shape[0] * ceil_div(height, m) * ceil_div(width, n),
         *(*left, *right, plan.pieces, partials, out, height, width),
         *(left.matrix.stride(0), right.matrix.stride(0), *out.stride()),
-        indirect=left.tokens is not None or right.tokens is not None,
+        indirect=gathers and _loads_are_wide(left.matrix) and _loads_are_wide(right.matrix),
         PRECISION=launch.precision(out),
     )
     n = min(power_of_two(width), 256)
@@ -89,3 +90,8 @@ def outer(plan: Schedule, left: Rows, right: Rows, out: Tensor) -> None:
     programs = plan.cut * ceil_div(height, m) * ceil_div(width, n)
     arguments = (plan.pieces, partials, out, height, width, *out.stride())
     launch.run(kernels.add_pieces, programs, *arguments, BLOCK_M=m, BLOCK_N=n)
+
+
+def _loads_are_wide(matrix: Tensor) -> bool:
+    """Triton pipelines only such loads. Given twice the stages, the other side would take all."""
+    return not (matrix.data_ptr() % 16 or matrix.stride(0) % 16 or matrix.shape[1] % 16)
