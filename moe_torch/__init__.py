@@ -16,6 +16,7 @@ from moe_torch.lora import add_lora
 from moe_torch.ops.activations import ClampedSwiGLU
 from moe_torch.ops.grouped import grouped_linear
 from moe_torch.ops.mlp import expert_mlp
+from moe_torch.precision import set_expert_precision
 from moe_torch.quantization import quantize_experts
 from moe_torch.training.aux_loss import set_aux_loss_scale, with_aux_loss
 from moe_torch.training.bias import update_bias
@@ -46,6 +47,7 @@ __all__ = [
     "replay_routing",
     "routing_stats",
     "set_aux_loss_scale",
+    "set_expert_precision",
     "update_bias",
     "with_aux_loss",
 ]

@@ -36,6 +36,7 @@ class DispatchPlan(NamedTuple):
     indices: Tensor  # Of the rows that arrive, in local expert numbers.
     slots: int | None  # A bound on how many of those are filled.
     loans: Loans | None = None  # If any rank borrows an expert.
+    fp8: bool = False  # Whether the experts round their rows to it.
 
 
 def stage_of(mesh: DeviceMesh, span: int | None, gathers: bool) -> Stage:

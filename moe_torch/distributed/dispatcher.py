@@ -14,6 +14,7 @@ from moe_torch.distributed.headers import LAYER_BITS, Form
 from moe_torch.distributed.sharding import ExpertSharding
 from moe_torch.distributed.token_exchange import Steps, TokenExchange
 from moe_torch.layers.dispatch import Dispatcher
+from moe_torch.layers.experts import MLPExperts
 from moe_torch.layers.policy import RoutingPolicy
 from moe_torch.layers.sparse_mlp import SparseMLP
 
@@ -38,6 +39,7 @@ class ParallelDispatcher(TokenExchange, Dispatcher):
         self.splits_sequences = layout.sequence_dim is not None
         self._parts, self._number = list(layer.children()), number % 2**LAYER_BITS
         self._policies = [m for m in layer.modules() if isinstance(m, RoutingPolicy)]
+        self._experts = [m for m in layer.modules() if isinstance(m, MLPExperts)]
 
     def _run_chunks(self, chunks: list[Steps], idle: Callable[[], None]) -> list[Tensor]:
         with self.sharding.casting_once():
@@ -49,6 +51,9 @@ class ParallelDispatcher(TokenExchange, Dispatcher):
         is_global = any(each.balance == "global" for each in rules)
         joins = self.splits_sequences and any(each.balances_sequences for each in rules)
         return form._replace(layer=self._number, sums=is_global + 2 * joins)
+
+    def sends_fp8(self) -> bool:
+        return self._experts[0].precision == "fp8"
 
     def batch_groups(self) -> list[dist.ProcessGroup]:
         return [] if self.layout.batches is None else [self.layout.batches.get_group()]

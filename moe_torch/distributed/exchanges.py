@@ -13,6 +13,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from moe_torch import internals
+from moe_torch.ops import fp8
 
 
 class AllToAll(NamedTuple):
@@ -77,7 +78,24 @@ class Slices(NamedTuple):
         return resized(internals.wait_for(rows), self.tokens) if back else rows
 
 
-Exchange = AllToAll | AllGather | Slices
+class InFp8(NamedTuple):
+    """Sends rows towards the experts in FP8, to which these would round them anyway.
+
+    Those are the tokens in forward, and the output's gradient in backward. Sums come back wide.
+    """
+
+    inner: "Exchange"
+    dtype: torch.dtype
+
+    def begin(self, tensor: Tensor, back: bool) -> Tensor:
+        return self.inner.begin(tensor if back else fp8.to_bytes(tensor), back)
+
+    def end(self, rows: Tensor, back: bool) -> Tensor:
+        rows = self.inner.end(rows, back)
+        return rows if back else fp8.from_bytes(rows, self.dtype)
+
+
+Exchange = AllToAll | AllGather | Slices | InFp8
 
 
 def all_to_all_of(
@@ -165,8 +183,9 @@ class _Move(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, exchange: Exchange, back: bool) -> Tensor:
         ctx.exchange, ctx.back = exchange, back
-        if not isinstance(exchange, AllToAll):
-            for size in exchange[1:]:  # Dynamo loses a size that only backward uses.
+        plain = exchange.inner if isinstance(exchange, InFp8) else exchange
+        if isinstance(plain, (AllGather, Slices)):
+            for size in plain[1:]:  # Dynamo loses a size that only backward uses.
                 internals.assume(size >= 0)
         return exchange.end(exchange.begin(tensor, back), back)
 

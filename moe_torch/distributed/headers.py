@@ -29,6 +29,7 @@ class Form(NamedTuple):
     hidden: int
     slots: int
     grad_mode: int
+    fp8: int
     layer: int = 0
     sums: int = 0  # 1 if backward sums the global load, plus 2 if it joins sequences.
 
@@ -43,7 +44,7 @@ class Form(NamedTuple):
         return cls(*(number >> sum(_BITS[i + 1 :]) & (1 << b) - 1 for i, b in enumerate(_BITS)))
 
 
-_BITS = (2, 2, 2, 20, 12, 1, LAYER_BITS, 2)
+_BITS = (2, 2, 2, 20, 12, 1, 1, LAYER_BITS, 2)
 
 
 class Caller(Protocol):
@@ -58,7 +59,7 @@ class Caller(Protocol):
 def describe(caller: Caller, form: Form, like: Tensor) -> Tensor:
     """The call as a number on the device of ``like``, which must be integers."""
     if torch.compiler.is_compiling():
-        number: Tensor = _describe_op(caller.key, list(form[:6]), like)
+        number: Tensor = _describe_op(caller.key, list(form[:7]), like)
         return number
     return like.new_full((1,), caller.completed(form).packed())
 
@@ -146,6 +147,11 @@ def _check_forms(forms: list[Form], group: str) -> int:
         }
         found = "; ".join(f"rank {rank} has {kind}" for kind, rank in kinds.items())
         raise ValueError(f"the ranks must call a sparse layer alike, but {found}")
+    if len({form.fp8 for form in forms}) > 1:
+        raise ValueError(
+            f"only some of the ranks {ranks} run this layer's experts in FP8; call "
+            "set_expert_precision on every rank"
+        )
     if len({form.mode for form in forms}) > 1:
         raise ValueError(
             f"only some of the ranks {ranks} run the exchange compiled, which orders its "

@@ -11,7 +11,7 @@ from moe_torch import internals
 from moe_torch.distributed import headers
 from moe_torch.distributed.borrowing import Borrowing
 from moe_torch.distributed.dispatch_plan import DispatchPlan, Stage, plan_by_load, plan_fixed
-from moe_torch.distributed.exchanges import Exchange, Slices, Transfer, resized, start, wait
+from moe_torch.distributed.exchanges import Exchange, InFp8, Slices, Transfer, resized, start, wait
 from moe_torch.distributed.headers import COMPILED, DTYPES, Form
 from moe_torch.distributed.shared_overlap import SharedOverlap
 from moe_torch.layers import registry
@@ -131,18 +131,22 @@ class TokenExchange:
             if needs and needs & ~_needs_of(x, weights):
                 x, weights = _needing(x, needs & 1), _needing(weights, needs & 2)
                 form = self._describe(x, weights, indices)
-        plans = plans if loans is None else [plan._replace(loans=loans) for plan in plans]
+        plans = [DispatchPlan(*plan[:3], loans, self.sends_fp8()) for plan in plans]
         return list(zip(_split(x, sizes), _split(weights, sizes), strict=True)), plans, slices
 
     def completed(self, form: Form) -> Form:
         """With what only the layer knows."""
         return form
 
+    def sends_fp8(self) -> bool:
+        return False
+
     def _describe(self, x: Tensor, weights: Tensor, indices: Tensor) -> Tensor:
         needs, learning = _needs_of(x, weights), torch.is_grad_enabled()
         mode = COMPILED if torch.compiler.is_compiling() else int(self.max_tokens is not None)
         sizes = (DTYPES.index(x.dtype), x.shape[1], indices.shape[1])
-        return headers.describe(self, Form(needs, mode, *sizes, int(learning)), indices)
+        form = Form(needs, mode, *sizes, int(learning), int(self.sends_fp8()))
+        return headers.describe(self, form, indices)
 
     @stage("combine")
     def _joined(self, outputs: list[Tensor], slices: Slices | None, tokens: int) -> Tensor:
@@ -153,25 +157,26 @@ class TokenExchange:
         return y if self.max_tokens is None else resized(y, tokens).clone()
 
 
-def dispatch(x: Tensor, weights: Tensor, exchange: Exchange) -> list[Transfer]:
+def dispatch(x: Tensor, weights: Tensor, exchange: Exchange, fp8: bool = False) -> list[Transfer]:
     """Start sending tokens and their routing weights towards their experts."""
-    return [_start_dispatch(x, exchange, False), _start_dispatch(weights, exchange, False)]
+    of_rows = InFp8(exchange, x.dtype) if fp8 else exchange
+    return [_start_dispatch(x, of_rows, False), _start_dispatch(weights, exchange, False)]
 
 
-def combine(rows: Tensor, exchange: Exchange) -> Transfer:
+def combine(rows: Tensor, exchange: Exchange, fp8: bool = False) -> Transfer:
     """Start sending rows back, to be summed for each token."""
-    return _start_combine(rows, exchange, True)
+    return _start_combine(rows, InFp8(exchange, rows.dtype) if fp8 else exchange, True)
 
 
 def _run_chunk(x: Tensor, weights: Tensor, plan: DispatchPlan, experts: LocalExperts) -> Steps:
     """One chunk's way to the experts and back. Pauses whenever it has started a transfer."""
     for exchange in plan.exchanges:
-        transfers = dispatch(x, weights, exchange)
+        transfers = dispatch(x, weights, exchange, plan.fp8)
         yield
         x, weights = map(_wait_dispatch, transfers)
     x = experts(x, _local_routing(weights, plan.indices), plan.slots, plan.loans)
     for exchange in reversed(plan.exchanges):
-        transfer = combine(x, exchange)
+        transfer = combine(x, exchange, plan.fp8)
         yield
         x = _wait_combine(transfer)
     return x
@@ -180,10 +185,10 @@ def _run_chunk(x: Tensor, weights: Tensor, plan: DispatchPlan, experts: LocalExp
 def _trace_chunk(x: Tensor, weights: Tensor, plan: DispatchPlan, experts: LocalExperts) -> Tensor:
     """The same without pauses, as the compiler loses a generator's result."""
     for exchange in plan.exchanges:
-        x, weights = map(wait, dispatch(x, weights, exchange))
+        x, weights = map(wait, dispatch(x, weights, exchange, plan.fp8))
     x = experts(x, _local_routing(weights, plan.indices), plan.slots, plan.loans)
     for exchange in reversed(plan.exchanges):
-        x = wait(combine(x, exchange))
+        x = wait(combine(x, exchange, plan.fp8))
     return x
 
 

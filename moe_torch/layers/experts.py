@@ -19,6 +19,7 @@ from moe_torch.layers.initialization import (
     weight_std,
 )
 from moe_torch.layers.recompute import Recompute
+from moe_torch.ops import fp8
 from moe_torch.ops.activations import Activation, check_activation
 from moe_torch.ops.backend import BACKENDS
 from moe_torch.ops.mlp import check_projections, run_experts
@@ -83,6 +84,7 @@ class MLPExperts(internals.CastAwareModule):
     adapter: Adapter | None
     _frozen: Frozen | None = None
     _epilogue: Callable[[Tensor, Tensor], Tensor] | None = None  # A converted family's own norm.
+    _precision: str | None = None
 
     def __init__(
         self,
@@ -141,6 +143,11 @@ class MLPExperts(internals.CastAwareModule):
             return list(range(self.num_experts))
         return self._sharding.expert_indices
 
+    @property
+    def precision(self) -> str | None:
+        """What ``set_expert_precision`` has set."""
+        return self._precision
+
     def reset_parameters(self) -> None:
         """Draw new weights and clear the biases."""
         if self._frozen is not None:
@@ -173,6 +180,7 @@ class MLPExperts(internals.CastAwareModule):
             self.fused,
             self.backend,
             self._epilogue,
+            self._precision == "fp8",
         )
 
         def run(routing: Routing, up: Projection, down: Projection, rows: int | None) -> Tensor:
@@ -219,6 +227,7 @@ class MLPExperts(internals.CastAwareModule):
             f"num_experts={self.num_experts}, hidden_size={self.hidden_size}, "
             f"intermediate_size={self.intermediate_size}, activation={self.activation!r}, "
             f"gated={self.gated}{f', format={formats!r}' if formats else ''}"
+            + (f", precision={self._precision!r}" if self._precision else "")
             + (", offloaded" if self._is_offloaded else "")
         )
 
@@ -286,6 +295,18 @@ class MLPExperts(internals.CastAwareModule):
         checks.check_number("dropout", self.dropout, 0, 1)
         check_projections(x, up, down, self.gated, self._names, offloaded=self._is_offloaded)
         checks.check_routing(routing)
+        if self._precision is not None:
+            self._check_fp8("this layer")
+
+    def _check_fp8(self, name: str) -> None:
+        if self._frozen is not None:
+            raise ValueError(
+                f"precision='fp8' rounds dense weights on their device, but {name} has packed or "
+                "offloaded experts; use one or the other"
+            )
+        width = self.intermediate_size // (1 if self._sharding is None else self._sharding.slices)
+        fp8.check_widths(self.hidden_size, width, name)
+        fp8.check_device(self.down_proj.device, self.backend)
 
     # Packed and offloaded weights.
 
@@ -300,7 +321,7 @@ class MLPExperts(internals.CastAwareModule):
     @property
     def _needs_factors(self) -> bool:
         """Whether an adapter cannot form its update and add it to these weights."""
-        return self._frozen is not None or self._sharding is not None
+        return not (self._frozen is None and self._sharding is None and self._precision is None)
 
     @property
     def _dense_like(self) -> Tensor:

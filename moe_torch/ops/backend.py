@@ -20,6 +20,7 @@ class Operands(NamedTuple):
     down: Projection  # I to H
     step: Nonlinearity
     seed: Tensor | None = None  # 0-d int64, given with dropout
+    fp8: bool = False  # Round x, the activation, the weights, dy and dh, as FP8 training does.
 
 
 class Saved(NamedTuple):

@@ -7,6 +7,7 @@ from torch.nn import functional
 
 from moe_core import Routing, combine, permute, sort_by_expert
 from moe_torch.ops.activations import activate
+from moe_torch.ops.fp8 import round_gradient, round_value
 from moe_torch.ops.frozen import frozen_product
 from moe_torch.ops.grouped import grouped_linear
 from moe_torch.ops.projection import Projection
@@ -25,21 +26,30 @@ def composed_mlp(
 ) -> Tensor:
     """Permute, project, activate, project and combine. ``dropout_factors`` replaces the draw."""
     rows, up, down = rows_needed(routing.indices, max_rows), up.to(x.dtype), down.to(x.dtype)
+    value, gradient = (round_value, round_gradient) if spec.fp8 else (_unchanged, _unchanged)
+
+    def stack(p: Projection) -> Projection:
+        return p._replace(data=value(p.data)) if isinstance(p.data, Tensor) else p
 
     def run(x: Tensor, weights: Tensor, indices: Tensor) -> Tensor:
         permutation = sort_by_expert(indices, up.data.shape[0])
         project = partial(_project, counts=permutation.counts, backend=spec.backend)
-        h = project(permute(x, permutation, max_rows=rows), up)
-        a = activate(h, spec.activation, spec.gated, spec.interleaved)
+        h = project(permute(value(x), permutation, max_rows=rows), stack(up))
+        a = activate(gradient(h), spec.activation, spec.gated, spec.interleaved)
         if dropout_factors is None:
-            out = project(functional.dropout(a, spec.dropout), down)
+            a = functional.dropout(a, spec.dropout)
         else:
-            out = project((a * dropout_factors).to(a.dtype), down)
+            a = (a * dropout_factors).to(a.dtype)
+        out = project(value(a), stack(down))
         if spec.epilogue is not None:
             out = spec.epilogue(out, permutation.counts)
-        return combine(out, permutation, weights)
+        return gradient(combine(out, permutation, weights))
 
     return checkpointed(run, x, *routing) if spec.recompute else run(x, *routing)
+
+
+def _unchanged(tensor: Tensor) -> Tensor:
+    return tensor
 
 
 def _project(rows: Tensor, p: Projection, counts: Tensor, backend: str) -> Tensor:

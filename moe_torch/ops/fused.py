@@ -17,6 +17,7 @@ from moe_torch.formats.packed import Packed
 from moe_torch.ops.activations import Nonlinearity, activation_of, describe
 from moe_torch.ops.backend import Gradients, Operands, RowGradients, Saved
 from moe_torch.ops.composed import composed_mlp
+from moe_torch.ops.fp8 import refuse_second_derivative
 from moe_torch.ops.offload import on_device
 from moe_torch.ops.projection import Projection, ProjectionGradients, put_together, take_apart
 from moe_torch.ops.selection import select_backend
@@ -35,10 +36,10 @@ def fused_mlp(
     """Run checked and flattened arguments, in the dtype of ``x``."""
     weights, indices = routing
     step = describe(spec.activation, spec.gated, spec.interleaved, spec.dropout)
-    operands = Operands(x, weights, up, down, step)
+    operands = Operands(x, weights, up, down, step, None, spec.fp8)
     if internals.in_forward_mode():
         _refuse_tangents(*_flatten(operands)[0])
-    elif spec.backend != "triton" and decoding.suits(operands, indices):
+    elif spec.backend != "triton" and not spec.fp8 and decoding.suits(operands, indices):
         if max_rows is not None:
             rows_needed(indices, max_rows)  # For its error.
         return decoding.decode(operands, indices)
@@ -47,7 +48,7 @@ def fused_mlp(
     seed = torch.randint(2**62, (), device=x.device) if step.dropout else None
     learning = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
     formats = take_apart(up.data)[3], take_apart(down.data)[3]
-    options = (layout, *formats, up.lora_scale, down.lora_scale, *step, spec.backend)
+    options = (layout, *formats, up.lora_scale, down.lora_scale, *step, spec.fp8, spec.backend)
     y: Tensor = _forward(tensors, indices, seed, rows, learning and not spec.recompute, *options)[0]
     return y
 
@@ -72,10 +73,10 @@ def _unflatten(values: Sequence[Any], layout: str) -> tuple[Any, Any, list[Any],
 
 
 def _operands(tensors: Sequence[Tensor], seed: Tensor | None, options: Sequence[Any]) -> Operands:
-    layout, up_format, down_format, up_scale, down_scale, *step, _ = options
+    layout, up_format, down_format, up_scale, down_scale, *step, fp8, _ = options
     x, weights, up, down = _unflatten(tensors, layout)
     projections = _projection(up, up_format, up_scale), _projection(down, down_format, down_scale)
-    return Operands(x, weights, *projections, Nonlinearity(*step), seed)
+    return Operands(x, weights, *projections, Nonlinearity(*step), seed, fp8)
 
 
 def _projection(tensors: Sequence[Any], format: str, lora_scale: float) -> Projection:
@@ -88,7 +89,7 @@ def _projection(tensors: Sequence[Any], format: str, lora_scale: float) -> Proje
 _OPTIONS = (
     "str layout, str up_format, str down_format, float up_scale, float down_scale, "
     "str activation, bool gated, bool interleaved, float alpha, float limit, "
-    "float dropout, str backend"
+    "float dropout, bool fp8, str backend"
 )
 
 
@@ -184,7 +185,7 @@ def _differentiate(ctx: Any, dy: Tensor | None, *_: Tensor | None) -> tuple[Any,
         return [None] * count, *rest
     _refuse_tangents(dy)
     seed, h, order, counts, *tensors = ctx.saved_tensors
-    if torch.is_grad_enabled() and "lora" in ctx.options[0]:
+    if torch.is_grad_enabled() and "lora" in ctx.options[0] and not ctx.options[-2]:
         grads = _differentiable_backward(dy, needs, tensors, [h, order, counts], seed, ctx.options)
     else:
         grads = _backward_in_halves(ctx, dy, needs, tensors, [h, order, counts], seed)
@@ -213,7 +214,7 @@ def _differentiable_backward(
     """Adapted experts have second derivatives: ``create_graph`` takes the composed path."""
     # Aliases, or the gradient of x would also take in the router's path from x to the weights.
     tensors, saved = [t.view_as(t) for t in tensors], Saved(*kept)
-    x, weights, up, down, step, _ = operands = _operands(tensors, seed, options)
+    x, weights, up, down, step, *_ = operands = _operands(tensors, seed, options)
     rows = torch.arange(len(saved.order), device=x.device)
     owners = torch.bucketize(rows, saved.counts.cumsum(0), right=True)
     indices = torch.full((weights.numel(),), -1, device=x.device)
@@ -230,6 +231,8 @@ def _differentiable_backward(
 
 
 def _refuse_second_derivative(ctx: Any, *_: Any) -> None:
+    if ctx.fp8:
+        refuse_second_derivative()
     raise RuntimeError(f"the fused expert_mlp has no second derivative; {_WAY_OUT}")
 
 
@@ -241,7 +244,9 @@ def _refuse_tangents(*tensors: Tensor) -> None:
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)
-_backward.register_autograd(_refuse_second_derivative)
+_backward.register_autograd(
+    _refuse_second_derivative, setup_context=lambda ctx, inputs, output: setattr(ctx, "fp8", inputs[-2])
+)
 
 
 @register_flop_formula(torch.ops.moe_torch.expert_mlp, get_raw=True)

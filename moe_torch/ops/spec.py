@@ -20,3 +20,4 @@ class Spec(NamedTuple):
     backend: str = "auto"
     # Maps the output rows in expert order, and the experts' counts, to rows. Composed path only.
     epilogue: Callable[[Tensor, Tensor], Tensor] | None = None
+    fp8: bool = False  # As ``set_expert_precision`` documents. The weights are then dense.

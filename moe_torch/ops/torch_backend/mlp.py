@@ -4,8 +4,10 @@ import torch
 from torch import Tensor
 
 from moe_core import sort_by_expert
+from moe_torch.formats.fp8_training import rounded
 from moe_torch.ops.backend import Gradients, Operands, RowGradients, Saved
-from moe_torch.ops.torch_backend import blas, nonlinearity
+from moe_torch.ops.projection import Projection
+from moe_torch.ops.torch_backend import blas, emulation, nonlinearity
 from moe_torch.ops.torch_backend.blocks import Block, plan_blocks, zero_idle
 from moe_torch.ops.torch_backend.nonlinearity import DropoutMasks
 from moe_torch.ops.torch_backend.projections import accumulate, dot_bias, project
@@ -15,12 +17,12 @@ class _Pass:
     """What forward and backward share: the blocks, each row's token and weight, and scratch."""
 
     def __init__(self, operands: Operands, saved: Saved) -> None:
-        x, weights, up, _, step, seed = operands
+        x, weights, up, _, step, seed, self.fp8 = operands
         self.sizes: list[int] = saved.counts.tolist()
         filled, rows = sum(self.sizes), saved.order.shape[0]
         if filled > rows:
             raise ValueError(f"{filled} slots are filled, but max_rows leaves only {rows} rows")
-        self.x = x
+        self.x, self.step = x, step
         self.blocks = plan_blocks(self.sizes, x, up.data.shape[1])
         self.slots = saved.order[:filled]
         self.tokens = self.slots // max(weights.shape[1], 1)
@@ -40,7 +42,33 @@ class _Pass:
 
     def gather(self, name: str, block: Block, source: Tensor) -> Tensor:
         out = self.scratch(name, block, source.shape[1])
-        return torch.index_select(source, 0, self.tokens[block.span], out=out)
+        torch.index_select(source, 0, self.tokens[block.span], out=out)
+        return out.copy_(rounded(out)) if self.fp8 else out
+
+    def projections(self, operands: Operands) -> tuple[Projection, Projection]:
+        return (emulation.with_rounded_weights(operands, self.sizes) if self.fp8 else operands)[2:4]
+
+    def activate(self, h: Tensor, out: Tensor) -> Tensor | None:
+        """Write the activation to ``out``, and return the dropout mask that is in it."""
+        mask = None if self.masks is None else self.masks.draw(out)
+        if self.fp8:
+            emulation.activate(h, self.step, mask, out)
+        else:
+            nonlinearity.forward(h, self.step, out)
+            if mask is not None:
+                out.mul_(mask)
+        return mask
+
+    def differentiate(
+        self, block: Block, h: Tensor, g: Tensor, mask: Tensor | None, out: Tensor
+    ) -> None:
+        """Write ``dh`` to ``out``. Overwrites ``g`` and ``mask``."""
+        scales = (self.scales if self.fp8 else self.inner_scales)[block.span]
+        factors = scales if mask is None else mask.mul_(scales)
+        if self.fp8:
+            emulation.differentiate(h, g, factors, self.step, out)
+        else:
+            nonlinearity.backward(h, g.mul_(factors), self.step, out)
 
     def add_to_tokens(self, block: Block, rows: Tensor, total: Tensor) -> None:
         tokens, rows = self.tokens[block.span], rows.to(total.dtype)
@@ -53,11 +81,12 @@ class _Pass:
 def mlp_forward(
     operands: Operands, indices: Tensor, rows: int, keep_h: bool
 ) -> tuple[Tensor, Saved]:
-    x, weights, up, down, step, _ = operands
+    x, weights, up, down = operands[:4]
     (experts, columns, hidden), width = up.data.shape, down.data.shape[2]
     order, _inverse, counts = sort_by_expert(indices, experts)
     saved = Saved(x.new_empty(rows * keep_h, columns), order[:rows].clone(), counts.clone())
     run = _Pass(operands, saved)
+    up, down = run.projections(operands)
     y = weights.new_zeros(x.shape)
 
     for block in run.blocks:
@@ -65,11 +94,9 @@ def mlp_forward(
         gathered = run.gather("x", block, x)
         h = saved.h[span] if keep_h else run.scratch("h", block, columns)
         h = project(gathered, up, block, h, keep_h).out
-        a = nonlinearity.forward(h, step, run.scratch("a", block, width))
-        if run.masks is not None:
-            a.mul_(run.masks.draw(a))
+        run.activate(h, a := run.scratch("a", block, width))
         # The slot's weight goes on whichever side is cheaper and still right.
-        early = down.bias is None and width <= hidden
+        early = down.bias is None and width <= hidden and not run.fp8
         if early:
             a.mul_(run.inner_scales[span])
         out = project(a, down, block, gathered).out
@@ -79,10 +106,10 @@ def mlp_forward(
 
 
 def mlp_backward(dy: Tensor, operands: Operands, saved: Saved, out: Gradients) -> None:
-    x, weights, up, down, step, _ = operands
+    x, weights, step, run = operands.x, operands.weights, operands.step, _Pass(operands, saved)
+    up, down = run.projections(operands)
     up_back, down_back = up.transposed(), down.transposed()
     columns, width = up.data.shape[1], down.data.shape[2]
-    run = _Pass(operands, saved)
     wide = weights.dtype
     kept = saved.h.shape[0] > 0
     needs_dh = out.x is not None or out.up.is_wanted
@@ -102,10 +129,7 @@ def mlp_backward(dy: Tensor, operands: Operands, saved: Saved, out: Gradients) -
             h = project(gathered, up, block, run.scratch("h", block, columns)).out
         dh = run.scratch("dh", block, columns)
         # The activation is done with before dh is written, so it can borrow that memory.
-        a = nonlinearity.forward(h, step, dh.view(-1, width)[: len(dh)])
-        mask = None if run.masks is None else run.masks.draw(a)
-        if mask is not None:
-            a.mul_(mask)
+        mask = run.activate(h, a := dh.view(-1, width)[: len(dh)])
 
         low = None
         if needs_dh or out.weights is not None:
@@ -124,8 +148,7 @@ def mlp_backward(dy: Tensor, operands: Operands, saved: Saved, out: Gradients) -
         if not needs_dh:
             continue
 
-        g.mul_(scales if mask is None else mask.mul_(scales))
-        nonlinearity.backward(h, g, step, dh)
+        run.differentiate(block, h, g, mask, dh)
         if out.rows is not None:
             out.rows.dh[span] = dh
         low = None

@@ -14,7 +14,7 @@ from moe_torch.ops.triton_backend.weight_gradients import accumulate, outer, sch
 def mlp_forward(
     operands: Operands, indices: Tensor, rows: int, keep_h: bool
 ) -> tuple[Tensor, Saved]:
-    x, weights, up, down, step, seed = operands
+    x, weights, up, down, step, seed, _ = operands
     num_experts, hidden, width = down.data.shape
     x = launch.unit_stride(x)
     order, counts, tokens, inverse = slots.sort(indices, num_experts, rows)
@@ -51,7 +51,7 @@ def _backward(
 def _launch_backward(
     dy: Tensor, operands: Operands, saved: Saved, known: RowGradients | None, out: Gradients
 ) -> None:
-    x, weights, up, down, step, seed = operands
+    x, weights, up, down, step, seed, _ = operands
     rows, columns, (hidden, width) = saved.order.shape[0], up.data.shape[1], down.data.shape[1:]
     (_, counts, tokens, inverse), scales = slots.unpack(saved.order, saved.counts, weights)
     x_rows, dy_rows = Rows(launch.unit_stride(x), tokens), Rows(launch.unit_stride(dy), tokens)
