@@ -43,6 +43,9 @@ ARCHITECTURES = {
 }
 
 
+CANDIDATES = 5
+
+
 class Shape(NamedTuple):
     tokens: int
     hidden: int
@@ -125,6 +128,7 @@ def step(
     transposed=False,
     rank=0,
     format=None,
+    fp8=False,
     **activation,
 ):
     """Run the experts on meta tensors: forward, and with ``train`` backward too."""
@@ -152,7 +156,7 @@ def step(
     up, down = projection(columns, hidden), projection(hidden, width)
     x, weights = empty(tokens, hidden), empty(tokens, k, dtype=torch.float32)
     seed = empty(dtype=torch.int64) if nonlinearity.dropout else None
-    operands = Operands(x, weights, up, down, nonlinearity, seed)
+    operands = Operands(x, weights, up, down, nonlinearity, seed, fp8)
     y, saved = triton_backend.mlp_forward(operands, weights.long(), tokens * k, train)
     if train:
         out = Gradients(*map(torch.empty_like, (x, weights)), gradients(up), gradients(down))
@@ -253,7 +257,7 @@ def main():
     print(f"Triton {triton.__version__}, bf16, gated SiLU\n")
     found = {}
     for arch, candidate, name in itertools.product(
-        args.arch, range(3 if args.candidates else 1), args.shape
+        args.arch, range(CANDIDATES if args.candidates else 1), args.shape
     ):
         for call in launches(arch, name, candidate):
             variant = resources(arch, call)

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from moe_core import checks
+from moe_torch.ops import fp8
 from moe_torch.distributed.agreement import check_same, gather, together
 from moe_torch.distributed.borrowing import Borrowing
 from moe_torch.distributed.buffers import note_meta_buffers
@@ -275,6 +276,8 @@ def _check_fit(
                 f"the {parts} ranks of tensor_dim={tensor_dim!r} do not divide "
                 f"{size}={getattr(experts, size)} of {name}"
             )
+    if experts.precision is not None:
+        fp8.check_widths(experts.hidden_size, experts.intermediate_size // parts, name)
 
 
 def _settings(layers: dict[str, SparseMLP]) -> dict[str, Any]:
@@ -282,7 +285,7 @@ def _settings(layers: dict[str, SparseMLP]) -> dict[str, Any]:
     facts: dict[str, Any] = {}
     for name, layer in layers.items():
         experts: Any = unwrapped(layer.experts)
-        for key in ("num_experts", "gated", "interleaved", "transposed", "dropout"):
+        for key in ("num_experts", "gated", "interleaved", "transposed", "dropout", "precision"):
             facts[f"{name}.experts.{key}"] = getattr(experts, key)
         # A function's repr holds its address.
         activation = getattr(experts.activation, "__qualname__", repr(experts.activation))

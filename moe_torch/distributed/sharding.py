@@ -40,7 +40,7 @@ class ExpertSharding:
         self._tensor_group = (
             layout.mesh.get_group(layout.tensor_dim).group_name if layout.tensor_dim else ""
         )
-        self._parts = size_of(layout.mesh, [layout.tensor_dim])
+        self.parts = size_of(layout.mesh, [layout.tensor_dim])
         self._same_tokens: tuple[str, int, int] | None = None
         if (copies := layout.gradient_ratio[0]) > 1:
             same = layout.mesh.get_group(layout.replicated_dim)
@@ -93,14 +93,14 @@ class ExpertSharding:
             whole = _with_summed_gradient(whole, *self._same_tokens)
         dims, part = self._dims[name], whole[self.own.start : self.own.stop]
         if self.layout.tensor_dim is not None and dims[dim := split_dim(dims)] is not Dim.HIDDEN:
-            halves = part.unflatten(dim, (2 if name in self.folded else 1, self._parts, -1))
+            halves = part.unflatten(dim, (2 if name in self.folded else 1, self.parts, -1))
             part = halves.select(dim + 1, self._tensor_rank).flatten(dim, dim + 1)
         return part
 
     def distribute(self, adapter: nn.Module) -> None:
-        if self._hidden_size % self._parts:
+        if self._hidden_size % self.parts:
             raise ValueError(
-                f"the {self._parts} ranks of tensor_dim={self.layout.tensor_dim!r} do not divide "
+                f"the {self.parts} ranks of tensor_dim={self.layout.tensor_dim!r} do not divide "
                 f"hidden_size={self._hidden_size}, along which they would split an adapter"
             )
         if self.wrapper is not None:
@@ -143,7 +143,7 @@ class ExpertSharding:
     def _gathered(self, part: Tensor, dim: int) -> Tensor:
         """An adapter's factor on the hidden side, which every part of the width needs whole."""
         rows = part.movedim(dim, 0)
-        gather = AllGather(self._tensor_group, self._parts, rows.shape[0], rows.shape[0])
+        gather = AllGather(self._tensor_group, self.parts, rows.shape[0], rows.shape[0])
         whole = wait(start(rows.flatten(1), gather, False))
         return whole.view(-1, *rows.shape[1:]).movedim(0, dim).contiguous()
 

@@ -76,12 +76,12 @@ def _mix(bits):
 
 
 @triton.jit
-def dropout_factors(seed, probability, rows, columns):
+def dropout_factors(seed, probability, first, start, M: tl.constexpr, N: tl.constexpr):
     """0 or ``1 / (1 - probability)``, by seed and position alone, so any tiling draws the same.
 
     Philox draws for each row and each column. For each element it would spill the registers.
     """
-    seed = tl.load(seed)
+    seed, rows, columns = tl.load(seed), first + tl.arange(0, M), start + tl.arange(0, N)
     of_rows = tl.randint(seed, 2 * rows).to(tl.uint32, bitcast=True)
     of_columns = tl.randint(seed, 2 * columns + 1).to(tl.uint32, bitcast=True)
     draws = (_mix(of_rows[:, None] + of_columns[None, :]) >> 8).to(tl.int32)

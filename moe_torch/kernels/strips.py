@@ -4,6 +4,7 @@
 import triton
 import triton.language as tl
 
+from moe_torch.kernels.fp8 import TILE, store_quantized
 from moe_torch.kernels.tiles import load_tile, store_tile
 
 
@@ -40,33 +41,62 @@ def band(tile, INDEX: tl.constexpr, BAND: tl.constexpr):
 
 @triton.jit
 def load_strip(
-    h, rows, stop, start, width, STRIP: tl.constexpr, GATED: tl.constexpr, INTERLEAVED: tl.constexpr
+    h,
+    first,
+    stop,
+    start,
+    width,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    GATED: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
 ):
     """The gate and up columns of ``h`` from unit ``start`` on; without a gate, the same twice."""
-    units = start + tl.arange(0, STRIP)
     if INTERLEAVED:
-        pairs = 2 * start + tl.arange(0, 2 * STRIP)
-        gate, up = alternates(load_tile(h, 2 * width, rows, stop, pairs, pairs < 2 * width))
+        gate, up = alternates(load_tile(h, 2 * width, first, stop, 2 * start, 2 * width, M, 2 * N))
     elif GATED:
-        gate = load_tile(h, 2 * width, rows, stop, units, units < width)
-        up = load_tile(h + width, 2 * width, rows, stop, units, units < width)
+        gate = load_tile(h, 2 * width, first, stop, start, width, M, N)
+        up = load_tile(h + width, 2 * width, first, stop, start, width, M, N)
     else:
-        gate = load_tile(h, width, rows, stop, units, units < width)
+        gate = load_tile(h, width, first, stop, start, width, M, N)
         up = gate
     return gate, up
 
 
 @triton.jit
 def store_strip(
-    h, rows, stop, start, width, gate, up, GATED: tl.constexpr, INTERLEAVED: tl.constexpr
+    h, first, stop, start, width, gate, up, GATED: tl.constexpr, INTERLEAVED: tl.constexpr
 ):
     """The reverse of ``load_strip``."""
-    units = start + tl.arange(0, gate.shape[1])
     if INTERLEAVED:
-        pairs = 2 * start + tl.arange(0, 2 * gate.shape[1])
-        store_tile(h, 2 * width, rows, stop, pairs, pairs < 2 * width, tl.interleave(gate, up))
+        store_tile(h, 2 * width, first, stop, 2 * start, 2 * width, tl.interleave(gate, up))
     elif GATED:
-        store_tile(h, 2 * width, rows, stop, units, units < width, gate)
-        store_tile(h + width, 2 * width, rows, stop, units, units < width, up)
+        store_tile(h, 2 * width, first, stop, start, width, gate)
+        store_tile(h, 2 * width, first, stop, width + start, 2 * width, up)
     else:
-        store_tile(h, width, rows, stop, units, units < width, gate)
+        store_tile(h, width, first, stop, start, width, gate)
+
+
+@triton.jit
+def store_strip_in_fp8(
+    codes,
+    scales,
+    h,
+    first,
+    stop,
+    start,
+    width,
+    gate,
+    up,
+    GATED: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+):
+    """The same with ``store_quantized``, for a strip of one tile."""
+    second = width + start
+    if INTERLEAVED:
+        gate, up = _halves(tl.interleave(gate, up))
+        start, second = 2 * start, 2 * start + TILE
+    columns = 2 * width if GATED else width
+    store_quantized(codes, scales, h, first, stop, start, columns, gate)
+    if GATED:
+        store_quantized(codes, scales, h, first, stop, second, columns, up)

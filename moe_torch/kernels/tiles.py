@@ -1,8 +1,11 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
-"""What the matrix kernels share: finding a program's tile, and the loop of the product."""
+"""What the matrix kernels share: the loop of the product, and a tile's loads and stores."""
 
 import triton
 import triton.language as tl
+from triton.tools.ragged_tma import store_ragged
+
+BAND = tl.constexpr(8)
 
 
 @triton.jit
@@ -15,33 +18,11 @@ def load_counts(counts, num_experts, num_rows, EXPERTS: tl.constexpr):
 
 @triton.jit
 def banded(index, height, width):
-    """The ``index``-th tile of a grid, walked in bands of 8 rows so that a wave shares L2."""
-    top = index // (8 * width) * 8
-    band = tl.maximum(tl.minimum(height - top, 8), 1)
+    """The ``index``-th tile of a grid, walked in bands of rows so that a wave shares L2."""
+    top = index // (BAND * width) * BAND
+    band = tl.maximum(tl.minimum(height - top, BAND), 1)
     inside = index - top * width
     return top + inside % band, inside // band
-
-
-@triton.jit
-def find_tile(counts, num_experts, num_rows, width, EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr):
-    """This program's ``(expert, first row, end of the expert's rows, column tile)``.
-
-    Each expert takes as many programs as it has tiles, ``width`` to a row of them, so all cost
-    the same under any skew. The rows past the last group follow, as expert ``num_experts`` or
-    above. A spare program gets no rows.
-    """
-    program = tl.program_id(0)
-    sizes = load_counts(counts, num_experts, num_rows, EXPERTS)
-    heights = tl.cdiv(sizes, BLOCK_M)
-    before = tl.cumsum(heights, 0) <= program // width
-    expert = tl.sum(before.to(tl.int32))
-    index = program - tl.sum(tl.where(before, heights, 0)) * width
-    start = tl.sum(tl.where(before, sizes, 0))
-    size = tl.sum(tl.where(tl.arange(0, EXPERTS) == expert, sizes, 0))
-    stop = tl.where(expert < num_experts, tl.minimum(start + size, num_rows), num_rows)
-    height = tl.cdiv(stop - start, BLOCK_M)
-    row, column = banded(index, height, width)
-    return expert, tl.where(index < height * width, start + row * BLOCK_M, stop), stop, column
 
 
 @triton.jit
@@ -93,37 +74,27 @@ def multiply(
 
 
 @triton.jit
-def start_tile(
-    low,
-    lora_b,
-    expert,
-    rows,
-    stop,
-    columns,
-    wanted,
-    width,
-    RANK: tl.constexpr,
-    PRECISION: tl.constexpr,
-):
-    """A tile's first term: zeros, or an adapter's ``low[rows] @ lora_b[expert, columns].T``.
+def store_tile(matrix, stride, first, stop, start, end, values):
+    """Write from row ``first`` and column ``start`` on, up to row ``stop`` and column ``end``.
 
-    Both factors are dense, and ``lora_b`` has ``width`` rows for each expert.
+    A ragged descriptor can stand for ``matrix``, if the columns end with its own or with the tile.
     """
-    total = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
-    if low is not None:
-        left = row_pointers(low, RANK, None, rows, stop)
-        right = lora_b + (expert * width + columns) * RANK
-        total = multiply(total, left, right, wanted, RANK, 1, 16, PRECISION)
-    return total
+    if isinstance(matrix, tl.tensor_descriptor):
+        store_ragged(matrix, first, stop - first, [0, start], values.to(matrix.dtype))
+    else:
+        pointers, mask = _cells(
+            matrix, stride, first, stop, start, end, values.shape[0], values.shape[1]
+        )
+        tl.store(pointers, values, mask=mask)
 
 
 @triton.jit
-def store_tile(matrix, stride, rows, stop, columns, wanted, values):
-    pointers = matrix + rows.to(tl.int64)[:, None] * stride + columns[None, :]
-    tl.store(pointers, values, mask=(rows < stop)[:, None] & wanted[None, :])
+def load_tile(matrix, stride, first, stop, start, end, M: tl.constexpr, N: tl.constexpr):
+    pointers, mask = _cells(matrix, stride, first, stop, start, end, M, N)
+    return tl.load(pointers, mask=mask, other=0.0)
 
 
 @triton.jit
-def load_tile(matrix, stride, rows, stop, columns, wanted):
-    pointers = matrix + rows.to(tl.int64)[:, None] * stride + columns[None, :]
-    return tl.load(pointers, mask=(rows < stop)[:, None] & wanted[None, :], other=0.0)
+def _cells(matrix, stride, first, stop, start, end, M: tl.constexpr, N: tl.constexpr):
+    rows, columns = first + tl.arange(0, M)[:, None], start + tl.arange(0, N)[None, :]
+    return matrix + rows.to(tl.int64) * stride + columns, (rows < stop) & (columns < end)

@@ -27,15 +27,15 @@ def multiply_packed(
 ):
     """As ``multiply``, for an expert's ``[width, depth]`` matrix.
 
-    ``tensors`` are the values and the two scales. ``span`` is the columns, their mask, and the
-    first of them, from which a transpose's run without a gap.
+    ``tensors`` are the values and the two scales. ``span`` is from ``column_span``; a
+    transpose's columns run without a gap.
 
     ``PACKING`` is the format, whether the matrix is the transpose of what is stored, the outputs
     and the inputs that share a scale, and the outputs that share a global scale.
     """
     steps = tl.arange(0, BLOCK_K)
     left = rows[:, None] + steps[None, :]
-    columns, wanted, first_column = span
+    columns, wanted, first_column, _ = span
     for done in range(0, depth, BLOCK_K):
         inside = steps < depth - done
         a = tl.load(left, mask=inside[None, :], other=0.0)

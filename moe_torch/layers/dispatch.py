@@ -88,6 +88,8 @@ class Dispatcher(Protocol):
 class Sharding(Protocol):
     """Which part of the experts' stacked parameters this rank holds."""
 
+    parts: int  # Into which each expert's width is split.
+
     @property
     def expert_indices(self) -> list[int]:
         """The global numbers of this rank's experts."""

@@ -304,7 +304,7 @@ class MLPExperts(internals.CastAwareModule):
                 f"precision='fp8' rounds dense weights on their device, but {name} has packed or "
                 "offloaded experts; use one or the other"
             )
-        width = self.intermediate_size // (1 if self._sharding is None else self._sharding.slices)
+        width = self.intermediate_size // (1 if self._sharding is None else self._sharding.parts)
         fp8.check_widths(self.hidden_size, width, name)
         fp8.check_device(self.down_proj.device, self.backend)
 

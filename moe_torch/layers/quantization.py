@@ -90,6 +90,11 @@ def check_in_memory(experts: MLPExperts, action: str) -> None:
 def _needs_packing(path: str, experts: MLPExperts, format: str) -> bool:
     """Raises if these experts cannot be packed."""
     check_whole(path, experts, "call quantize_experts before parallelize or FSDP")
+    if experts.precision is not None:
+        raise ValueError(
+            f"{path or 'model'} has precision={experts.precision!r}, which needs dense weights; "
+            "call set_expert_precision(model, None) first"
+        )
     if (frozen := experts._frozen) is not None:
         if {packing.format for packing in frozen.packings.values()} == {format}:
             return False

@@ -245,7 +245,8 @@ def _refuse_tangents(*tensors: Tensor) -> None:
 
 _forward.register_autograd(_differentiate, setup_context=_save)
 _backward.register_autograd(
-    _refuse_second_derivative, setup_context=lambda ctx, inputs, output: setattr(ctx, "fp8", inputs[-2])
+    _refuse_second_derivative,
+    setup_context=lambda ctx, inputs, output: setattr(ctx, "fp8", inputs[-2]),
 )
 
 

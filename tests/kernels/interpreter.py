@@ -1,6 +1,6 @@
 """Makes Triton's interpreter as strict as a GPU, for tests.
 
-As shipped it computes garbage in bf16, follows any pointer, reads a masked lane as zero, and hides
+As shipped it computes garbage in bf16 and FP8, follows any pointer, reads a masked lane as zero, and hides
 races by running one program after another.
 """
 
@@ -14,6 +14,7 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 _extents = []  # The bytes [first, last) of each tensor argument of the running launch.
 _observers = []
@@ -21,7 +22,7 @@ _observers = []
 
 def mend():
     """Patch the interpreter for the rest of the process."""
-    _mend_bfloat16()
+    _mend_narrow_floats()
     _mend_memory()
     _hasten()
 
@@ -68,6 +69,9 @@ def _wrap(owner, name):
 
 
 def _widen(value):
+    if value.dtype.scalar == tl.float8e4nv:
+        codes = torch.from_numpy(np.array(value.data)).view(torch.float8_e4m3fn)
+        return TensorHandle(codes.float().numpy(), tl.float32)
     if value.dtype.scalar != tl.bfloat16:
         return value
     return TensorHandle((value.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
@@ -78,11 +82,19 @@ def _narrow(value):
     return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
 
-def _mend_bfloat16():
+def _mend_narrow_floats():
     @_wrap(InterpreterBuilder, "cast_impl")
     def _(original, self, source, target):
         source = _widen(source)
         return _narrow(source) if target.scalar == tl.bfloat16 else original(self, source, target)
+
+    @_wrap(InterpreterBuilder, "create_fp_to_fp")
+    def _(original, self, source, target, rounding):
+        if target.scalar != tl.float8e4nv:
+            return self.cast_impl(source, target)
+        wide = torch.from_numpy(np.array(_widen(source).data, np.float32))
+        codes = wide.clamp(-448, 448).to(torch.float8_e4m3fn)  # A GPU's conversion saturates.
+        return TensorHandle(codes.view(torch.uint8).numpy(), tl.float8e4nv)
 
     @_wrap(InterpreterBuilder, "binary_op")
     def _(original, self, left, right, operation):
@@ -117,6 +129,7 @@ def _mend_memory():
         for record in (_extents, read, written, stores):
             record.clear()
         for t in (*args, *kwargs.values()):
+            t = t.base if isinstance(t, TensorDescriptor) else t
             if isinstance(t, torch.Tensor) and t.numel():
                 span = 1 + sum((n - 1) * step for n, step in zip(t.shape, t.stride(), strict=True))
                 _extents.append((t.data_ptr(), t.data_ptr() + span * t.element_size()))
@@ -137,7 +150,7 @@ def _mend_memory():
         if other is None:
             dtype = pointers.get_element_ty()
             junk = np.full(pointers.data.shape, np.nan if dtype.is_floating() else -(2**30) - 1)
-            other = self.cast_impl(TensorHandle(junk, tl.float64), dtype)
+            other = self.create_fp_to_fp(TensorHandle(junk, tl.float64), dtype, None)
         return original(self, pointers, mask, other, *rest, **kwargs)
 
     @_wrap(InterpreterBuilder, "create_masked_store")

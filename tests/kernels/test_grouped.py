@@ -8,7 +8,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from moe_torch.ops.triton_backend import grouped_outer, grouped_product, weight_gradients
-from moe_torch.ops.triton_backend.products import Rows
+from moe_torch.ops.triton_backend.rows import Rows
 from moe_torch.ops.triton_backend.weight_gradients import outer, schedule
 from tests.kernels.cases import (
     DEVICE,

@@ -8,7 +8,8 @@ import torch
 from moe_torch.ops.activations import describe
 from moe_torch.ops.projection import Projection
 from moe_torch.ops.triton_backend import grouped_product, products, slots
-from moe_torch.ops.triton_backend.products import Differentiated, Rows
+from moe_torch.ops.triton_backend.products import Differentiated
+from moe_torch.ops.triton_backend.rows import Groups, Rows
 from moe_torch.ops.triton_backend.weight_gradients import Schedule, outer
 from tests.kernels import interpreter
 from tests.kernels.cases import DEVICE, whole_numbers
@@ -44,6 +45,7 @@ def times(left, right):
 
 # The last row is alone in its expert, so that its tile touches no other.
 COUNTS = integers([LAST, 1], torch.int64)
+GROUPS = Groups(COUNTS, ROWS)
 
 
 @pytest.mark.parametrize(("depth", "width"), [(WIDE, NARROW), (NARROW, WIDE)])
@@ -60,10 +62,10 @@ def test_the_epilogues_reach_the_last_row():
     h, a = x.new_empty(ROWS, WIDE), x.new_empty(ROWS, WIDE)
     expected = times(weight[1], x[0])
     with last_programs(3 * WIDE // 128):
-        products.project_and_activate(Rows(x, tokens), Projection(weight), COUNTS, RELU, None, h, a)
+        products.project_and_activate(Rows(x, tokens), Projection(weight), GROUPS, RELU, None, h, a)
         assert torch.equal(h[-1], expected)
         assert torch.equal(a[-1], expected.relu())
-        arguments = (Rows(-x, tokens), scales, Projection(weight), COUNTS, RELU, None, h)
+        arguments = (Rows(-x, tokens), scales, Projection(weight), GROUPS, RELU, None, h)
         products.project_and_differentiate(*arguments, Differentiated(a, None, None))
         assert torch.equal(a[-1], -expected.relu())
 
@@ -72,7 +74,7 @@ def test_the_last_token_is_gathered_and_combined():
     row, weight, last = small(WIDE), small(1, NARROW, WIDE, seed=1), integers([LAST])
     x, h = ending_in(row), row.new_empty(1, NARROW)
     products.project_and_activate(
-        Rows(x, last), Projection(weight), COUNTS[1:], RELU, None, h, None
+        Rows(x, last), Projection(weight), Groups(COUNTS[1:], 1), RELU, None, h, None
     )
     assert torch.equal(h[0], times(weight[0], row))
     with last_programs(WIDE // 512):
@@ -100,11 +102,19 @@ def test_expert_512_of_2048_by_2048_equals_a_plain_matmul():
     weight, rows, matrix = weight[:, :32, :32], rows[:, :32], matrix[:32, :32]
     tokens, h, dh = integers([0, 1]), rows.new_empty(2, 32), rows.new_empty(2, 32)
     products.project_and_activate(
-        Rows(rows, tokens), Projection(weight), counts, RELU, None, h, None
+        Rows(rows, tokens), Projection(weight), Groups(counts, 2), RELU, None, h, None
     )
     assert torch.equal(h, times(rows, matrix.T))
     scales = torch.ones(2, device=DEVICE)
-    arguments = (Rows(rows, tokens), scales, Projection(weight.mT), counts, RELU, None, h)
+    arguments = (
+        Rows(rows, tokens),
+        scales,
+        Projection(weight.mT),
+        Groups(counts, 2),
+        RELU,
+        None,
+        h,
+    )
     products.project_and_differentiate(*arguments, Differentiated(dh, None, None))
     assert torch.equal(dh, times(rows, matrix) * (h > 0))
     for pieces in ([[512, 0, 2, 1]], [[512, 0, 1, 2], [512, 1, 2, 0]]):

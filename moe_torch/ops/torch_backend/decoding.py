@@ -50,7 +50,7 @@ def suits(operands: Operands, indices: Tensor) -> bool:
 
 def decode(operands: Operands, indices: Tensor) -> Tensor:
     """``y[T, H]``, as from ``mlp_forward``. Casts no more of an adapter than it uses."""
-    x, weights, up, down, step, _ = operands
+    x, weights, up, down, step, *_ = operands
     chosen: list[int] = indices.flatten().tolist()
     slots_of: dict[int, list[int]] = {}
     for slot, expert in enumerate(chosen):

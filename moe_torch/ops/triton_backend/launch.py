@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,6 +19,13 @@ INTERPRETED = not isinstance(multiply, triton.JITFunction)
 COMPILER_OPTIONS = {"enable_fp_fusion": True}
 
 _winners: dict[Hashable, Tile] = {}  # What tuning found, in front of Triton's cache on disk.
+
+
+@dataclass(frozen=True)
+class ByTile:
+    """An argument that depends on the tile which is chosen."""
+
+    make: Callable[[Tile], Any]
 
 
 @functools.cache
@@ -52,32 +60,60 @@ def run(kernel: Any, programs: int, *args: Any, **options: Any) -> None:
 def run_tiled(
     kernel: Any,
     tiles: tuple[Tile, ...],
-    programs: Callable[[int, int], int],
+    programs: Callable[[Tile], int],
     *args: Any,
     indirect: bool = False,
     **options: Any,
 ) -> None:
-    """Launch a matrix kernel, with ``programs(m, n)`` programs for tiles of ``m`` by ``n``.
+    """Launch a matrix kernel with the best of ``tiles``. Any argument can be a ``ByTile``.
 
     ``indirect`` says that its loop loads indices, and then rows through them.
     """
     tile = tiles[0]
     if len(tiles) > 1 and _may_tune():
+        named = dict(zip(kernel.arg_names, args, strict=False)) | options
         sizes = {
             name: value
-            for name, value in zip(kernel.arg_names, args, strict=False)
-            if name != "num_rows" and not isinstance(value, (Tensor, float))
+            for name, value in named.items()
+            if name != "num_rows" and (value is None or isinstance(value, (int, str, tuple)))
         }
-        key = (kernel, tiles, args[0].device, args[0].dtype, *sizes.items(), *options.items())
+        key = (kernel, tiles, args[0].device, args[0].dtype, *sizes.items())
         if key not in _winners and not _is_capturing(args[0]):
-            configs = [_config(tile, indirect) for tile in tiles]
-            tuner = triton.autotune(configs, [*sizes, *options], cache_results=True)(kernel)
             with torch.cuda.device_of(args[0]):
-                start = tuner[lambda meta: (programs(meta["BLOCK_M"], meta["BLOCK_N"]),)]
-                start(*args, **options, **COMPILER_OPTIONS)
-            _winners[key] = tiles[configs.index(tuner.best_config)]
+                _winners[key] = _tune(kernel, tiles, programs, named, list(sizes), indirect)
         tile = _winners.get(key, tile)
-    run(kernel, programs(tile.m, tile.n), *args, **options, **_options(tile, indirect))
+    options = {name: _for_tile(value, tile) for name, value in options.items()}
+    options |= _options(tile, indirect, "PERSISTENT" in kernel.arg_names)
+    run(kernel, programs(tile), *(_for_tile(value, tile) for value in args), **options)
+
+
+def _for_tile(value: Any, tile: Tile) -> Any:
+    return value.make(tile) if isinstance(value, ByTile) else value
+
+
+def _tune(
+    kernel: Any,
+    tiles: tuple[Tile, ...],
+    programs: Callable[[Tile], int],
+    named: dict[str, Any],
+    key: list[str],
+    indirect: bool,
+) -> Tile:
+    configs = [_config(tile, indirect, "PERSISTENT" in kernel.arg_names) for tile in tiles]
+
+    def tile_of(arguments: dict[str, Any]) -> Tile:
+        """One with these blocks and flags, which is all that an argument can depend on."""
+        pairs = zip(tiles, configs, strict=True)
+        return next(t for t, c in pairs if all(arguments[k] == v for k, v in c.kwargs.items()))
+
+    def maker(value: ByTile) -> Callable[[dict[str, Any]], Any]:
+        make = functools.cache(value.make)  # Or the timer would wait for the host.
+        return lambda arguments: make(tile_of(arguments))
+
+    makers = {name: maker(value) for name, value in named.items() if isinstance(value, ByTile)}
+    tuner = triton.autotune(configs, key, cache_results=True)(triton.heuristics(makers)(kernel))
+    tuner[lambda arguments: (programs(tile_of(arguments)),)](**named, **COMPILER_OPTIONS)
+    return tiles[configs.index(tuner.best_config)]
 
 
 def _may_tune() -> bool:
@@ -94,12 +130,14 @@ def _is_capturing(x: Tensor) -> bool:
 
 
 @functools.cache
-def _options(tile: Tile, indirect: bool) -> dict[str, int]:
-    return _config(tile, indirect).all_kwargs()  # type: ignore[no-any-return]
+def _options(tile: Tile, indirect: bool, has_variants: bool) -> dict[str, int]:
+    return _config(tile, indirect, has_variants).all_kwargs()  # type: ignore[no-any-return]
 
 
-def _config(tile: Tile, indirect: bool) -> Any:
+def _config(tile: Tile, indirect: bool, has_variants: bool) -> Any:
     # Triton shares its stages between the indices and the rows, so both need their own.
     stages = 2 * tile.buffers - 1 if indirect and tile.buffers > 2 else tile.buffers
     blocks = {"BLOCK_M": tile.m, "BLOCK_N": tile.n, "BLOCK_K": tile.k}
+    if has_variants:
+        blocks |= {"PERSISTENT": tile.persistent, "DESCRIBED": tile.described}
     return triton.Config(blocks, num_warps=tile.warps, num_stages=stages, maxnreg=tile.registers)

@@ -6,24 +6,27 @@ from moe_core.permutation import check_rows_fit
 from moe_torch.ops.activations import describe
 from moe_torch.ops.backend import Gradients, Operands, RowGradients, Saved
 from moe_torch.ops.projection import Projection
-from moe_torch.ops.triton_backend import adapters, launch, products, slots
-from moe_torch.ops.triton_backend.products import Differentiated, Rows
+from moe_torch.ops.triton_backend import adapters, fp8, launch, products, slots
+from moe_torch.ops.triton_backend.products import Differentiated
+from moe_torch.ops.triton_backend.rows import Groups, Rows
 from moe_torch.ops.triton_backend.weight_gradients import accumulate, outer, schedule
 
 
 def mlp_forward(
     operands: Operands, indices: Tensor, rows: int, keep_h: bool
 ) -> tuple[Tensor, Saved]:
-    x, weights, up, down, step, seed, _ = operands
+    x, weights, up, down, step, seed, in_fp8 = operands
     num_experts, hidden, width = down.data.shape
-    x = launch.unit_stride(x)
     order, counts, tokens, inverse = slots.sort(indices, num_experts, rows)
     check_rows_fit(counts, rows)
+    groups, x_rows = Groups(counts, rows), _rows(x, tokens, in_fp8, wide=up.lora_a is not None)
     h, a = x.new_empty(rows * keep_h, up.data.shape[1]), x.new_empty(rows, width)
-    products.project_and_activate(Rows(x, tokens), up, counts, step, seed, h if keep_h else None, a)
+    products.project_and_activate(x_rows, up, groups, step, seed, h if keep_h else None, a)
+    a_rows = _rows(a, None, in_fp8, wide=down.lora_a is not None)
+    del x_rows, a
     outputs = x.new_empty(rows, hidden)
-    products.project(Rows(a), down, counts, outputs)
-    del a
+    products.project(a_rows, down, groups, outputs)
+    del a_rows
     return slots.combine(outputs, inverse, weights, x.new_empty(x.shape)), Saved(h, order, counts)
 
 
@@ -51,52 +54,67 @@ def _backward(
 def _launch_backward(
     dy: Tensor, operands: Operands, saved: Saved, known: RowGradients | None, out: Gradients
 ) -> None:
-    x, weights, up, down, step, seed, _ = operands
+    x, weights, up, down, step, seed, in_fp8 = operands
     rows, columns, (hidden, width) = saved.order.shape[0], up.data.shape[1], down.data.shape[1:]
     (_, counts, tokens, inverse), scales = slots.unpack(saved.order, saved.counts, weights)
-    x_rows, dy_rows = Rows(launch.unit_stride(x), tokens), Rows(launch.unit_stride(dy), tokens)
+    groups, recomputes = Groups(counts, rows), known is None and saved.h.shape[0] < rows
+    up_is_read = out.up.is_wanted or up.lora_a is not None
+    down_is_read = out.down.is_wanted or down.lora_a is not None or down.bias is not None
+    x_rows = _rows(x, tokens, in_fp8, small=recomputes, wide=up_is_read)
+    dy_rows = _rows(dy, tokens, in_fp8, small=known is None, wide=down_is_read)
 
     dh, scaled_a = known or out.rows or (None, None)
-    low = partials = None
+    low = partials = dh_fp8 = None
     if known is None:
         h, back = saved.h, down.transposed()
-        if h.shape[0] < rows:
+        if recomputes:
             h = x.new_empty(rows, columns)
-            products.project_and_activate(x_rows, up, counts, step, None, h, None)
+            products.project_and_activate(x_rows, up, groups, step, None, h, None)
+        if in_fp8 and out.x is not None:
+            dh_fp8 = fp8.empty(x, rows, columns)
         if out.rows is None:
-            dh = x.new_empty(rows, columns) if out.x is not None or out.up.is_wanted else None
+            needs_dh = out.up.is_wanted or (out.x is not None and (up_is_read or not in_fp8))
+            dh = x.new_empty(rows, columns) if needs_dh else None
             scaled_a = x.new_empty(rows, width) if out.down.needs_input else None
         parts = products.count_partials(dy_rows, back) + (down.bias is not None)
         partials = None if out.weights is None else weights.new_empty(rows, parts)
+        results = Differentiated(dh, scaled_a, partials, dh_fp8)
         low = products.project_and_differentiate(
-            dy_rows, scales, back, counts, step, seed, h, Differentiated(dh, scaled_a, partials)
+            dy_rows, scales, back, groups, step, seed, h, results
         )
-        del h
+        del h, results
+    x_rows, dy_rows = Rows(*x_rows[:2]), Rows(*dy_rows[:2])  # No other product of them is in FP8.
 
     if out.weights is not None and partials is not None:
         if down.bias is not None:
-            products.project(dy_rows, Projection(down.bias[:, None]), counts, partials[:, -1:])
+            products.project(dy_rows, Projection(down.bias[:, None]), groups, partials[:, -1:])
         slots.add_partials(partials, inverse, out.weights)
     if out.up.is_wanted or out.down.is_wanted:
         plan = schedule(counts, rows, hidden, width)
     if scaled_a is not None and out.down.needs_input:
-        accumulate(dy_rows, Rows(scaled_a), down, counts, plan, out.down, low)
+        accumulate(dy_rows, Rows(scaled_a), down, groups, plan, out.down, low)
     if out.down.bias is not None:  # A bias is a weight whose input is always 1.
         outer(plan, dy_rows, Rows(scales.to(x.dtype)[:, None]), out.down.bias[:, :, None])
-    del scaled_a, partials
-    if dh is None:
-        return
+    del scaled_a, partials, dy_rows
 
-    low = None
+    dh, low = fp8.shape_only(x, rows, columns) if dh is None else dh, None
     if out.x is not None:
         dx_rows = x.new_empty(rows, hidden)
-        low = products.project(Rows(dh), up.transposed(), counts, dx_rows)
+        low = products.project(Rows(dh, None, dh_fp8), up.transposed(), groups, dx_rows)
         slots.combine(dx_rows, inverse, None, out.x)
-        del dx_rows
+        del dx_rows, dh_fp8
     if out.up.needs_input:
-        accumulate(Rows(dh), x_rows, up, counts, plan, out.up, low)
+        accumulate(Rows(dh), x_rows, up, groups, plan, out.up, low)
     if out.up.bias is not None:
         outer(plan, Rows(dh), Rows(x.new_ones(rows, 1)), out.up.bias[:, :, None])
+
+
+def _rows(
+    matrix: Tensor, tokens: Tensor | None, in_fp8: bool, *, small: bool = True, wide: bool
+) -> Rows:
+    """In FP8, with the forms that will be read: ``small`` for FP8 products, ``wide`` for others."""
+    rows = Rows(launch.unit_stride(matrix), tokens)
+    return fp8.quantize_rows(rows, small=small, wide=wide) if in_fp8 else rows
 
 
 def dropout_factors(operands: Operands, saved: Saved) -> Tensor:
@@ -106,5 +124,6 @@ def dropout_factors(operands: Operands, saved: Saved) -> Tensor:
     ones = Projection(new_ones(num_experts, width, 1))
     factors, inputs = new_ones(rows, width), Rows(new_ones(rows, 1))
     step = describe("relu", False, False, operands.step.dropout)
-    products.project_and_activate(inputs, ones, saved.counts, step, operands.seed, None, factors)
+    groups = Groups(saved.counts, rows)
+    products.project_and_activate(inputs, ones, groups, step, operands.seed, None, factors)
     return factors

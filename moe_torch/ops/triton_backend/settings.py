@@ -17,6 +17,8 @@ class Tile(NamedTuple):
     warps: int
     buffers: int  # Steps held in shared memory at once.
     registers: int | None = None  # A cap for each thread, so that two programs share a processor.
+    persistent: bool = False  # A processor's one program takes tile after tile from a table.
+    described: bool = False  # Weights and results move through tensor descriptors.
 
 
 class Family(NamedTuple):
@@ -28,19 +30,30 @@ class Family(NamedTuple):
     short: tuple[Tile, ...]  # A short sum, whose stores must overlap another program's products.
     derivative: tuple[Tile, ...]  # The same, for backward's heavy epilogue. All of one width.
     exact: Tile  # fp32, with or without TF32.
+    fp8: Tile = Tile(128, 128, 128, 8, 3)  # Its n and k are those of a block of weights.
 
 
 _WIDE, _SQUARE = Tile(128, 256, 64, 8, 4), Tile(128, 128, 64, 4, 3)
 _PAIRED = Tile(128, 128, 64, 8, 3, 128)
+_DEEP = Tile(128, 128, 64, 8, 4)
+# A persistent tile keeps its buffers during its stores, which therefore take the place of one.
+_PERSISTENT = _WIDE._replace(buffers=3, persistent=True, described=True)
+_DESCRIBED = _PAIRED._replace(described=True)
 
 FAMILIES = {
     # 227 KiB of shared memory: H100, H200, B200.
     "hopper": Family(
         few=Tile(16, 64, 128, 4, 4),
         some=Tile(64, 128, 64, 4, 4),
-        long=(_WIDE, _SQUARE, _PAIRED),
-        short=(_PAIRED, _SQUARE, _WIDE),
-        derivative=(_PAIRED, _SQUARE, Tile(128, 128, 64, 8, 4)),
+        long=(_WIDE, _SQUARE, _PAIRED, _PERSISTENT, _WIDE._replace(described=True)),
+        short=(_PAIRED, _SQUARE, _WIDE, _PERSISTENT, _DESCRIBED),
+        derivative=(
+            _PAIRED,
+            _SQUARE,
+            _DEEP,
+            _DEEP._replace(persistent=True, described=True),
+            _DESCRIBED,
+        ),
         exact=Tile(64, 64, 32, 4, 3),
     ),
     # 163 KiB: A100.
@@ -90,7 +103,10 @@ def row_tiles(
     """Candidates for ``[load, depth] @ [depth, width]`` in each expert."""
     table = family(arch)
     tiles: tuple[Tile, ...]
-    if itemsize == 4:
+    if itemsize == 1:
+        few = table.fp8._replace(m=16 if load <= FEW_ROWS else 64, warps=4)
+        tiles = (few,) if load <= SOME_ROWS else (table.fp8, few)
+    elif itemsize == 4:
         tiles = (table.exact._replace(m=16) if load <= FEW_ROWS else table.exact,)
     elif load <= SOME_ROWS:
         tiles = (table.few if load <= FEW_ROWS else table.some,)
@@ -103,11 +119,15 @@ def row_tiles(
 
 def for_unpacking(tiles: tuple[Tile, ...]) -> tuple[Tile, ...]:
     """The same for packed weights. Unpacking needs registers, and a tall tile repeats it less."""
-    tall = (t._replace(m=t.n, n=t.m) if t.n > 128 else t for t in tiles)
+    tall = (t._replace(m=t.n, n=t.m) if t.n > 128 else t for t in _plain(tiles))
     roomy = (
         t._replace(registers=None, warps=8 if t.m * t.n >= 128 * 128 else t.warps) for t in tall
     )
     return tuple(dict.fromkeys(roomy))
+
+
+def without_descriptors(tiles: tuple[Tile, ...]) -> tuple[Tile, ...]:
+    return tuple(dict.fromkeys(tile._replace(described=False) for tile in tiles))
 
 
 def outer_tiles(
@@ -116,7 +136,7 @@ def outer_tiles(
     """Candidates for ``[height, load] @ [load, width]`` in each expert."""
     table = family(arch)
     tiles = (table.exact,) if itemsize == 4 else table.long if load > _LONG_SUM else table.short
-    return _fitted(tiles, load, height, width, None)
+    return _fitted(_plain(tiles), load, height, width, None)
 
 
 def power_of_two(n: int) -> int:
@@ -126,6 +146,10 @@ def power_of_two(n: int) -> int:
 
 def ceil_div(n: int, d: int) -> int:
     return -(-n // d)
+
+
+def _plain(tiles: tuple[Tile, ...]) -> tuple[Tile, ...]:
+    return tuple(tile for tile in tiles if not (tile.persistent or tile.described))
 
 
 def _fitted(tiles: tuple[Tile, ...], load: float, *sizes: int | None) -> tuple[Tile, ...]:

@@ -9,7 +9,7 @@ from moe_core import sort_by_expert
 from moe_torch.kernels import combine as sums
 from moe_torch.kernels import sort as sorting
 from moe_torch.ops.triton_backend import launch
-from moe_torch.ops.triton_backend.products import expert_lanes
+from moe_torch.ops.triton_backend.rows import expert_lanes
 from moe_torch.ops.triton_backend.settings import ceil_div, power_of_two
 
 _BLOCK = 128

@@ -8,7 +8,8 @@ from torch import Tensor
 from moe_torch.kernels import outer as kernels
 from moe_torch.ops.projection import Projection, ProjectionGradients
 from moe_torch.ops.triton_backend import launch, settings
-from moe_torch.ops.triton_backend.products import Rows, expert_lanes, low_rank
+from moe_torch.ops.triton_backend.products import low_rank
+from moe_torch.ops.triton_backend.rows import Groups, Rows, expert_lanes
 from moe_torch.ops.triton_backend.settings import ceil_div, power_of_two
 
 # Below this, a piece's fp32 partial costs more traffic than the cut saves time.
@@ -32,7 +33,7 @@ def accumulate(
     grad: Rows,
     rows: Rows,
     p: Projection,
-    counts: Tensor,
+    groups: Groups,
     plan: Schedule,
     out: ProjectionGradients,
     grad_low: Tensor | None = None,
@@ -43,10 +44,10 @@ def accumulate(
     """
     if out.data is not None:
         outer(plan, grad, rows, out.data)
-    if out.lora_b is not None and (low := low_rank(rows, p, counts)) is not None:
+    if out.lora_b is not None and (low := low_rank(rows, p, groups)) is not None:
         outer(plan, grad, Rows(low), out.lora_b)
     if out.lora_a is not None:
-        grad_low = low_rank(grad, p.transposed(), counts) if grad_low is None else grad_low
+        grad_low = low_rank(grad, p.transposed(), groups) if grad_low is None else grad_low
         if grad_low is not None:
             outer(plan, Rows(grad_low), rows, out.lora_a)
 
@@ -79,8 +80,8 @@ def outer(plan: Schedule, left: Rows, right: Rows, out: Tensor) -> None:
     launch.run_tiled(
         kernels.outer,
         settings.outer_tiles(arch, out.element_size(), plan.load, height, width),
-        lambda m, n: plan.pieces.shape[0] * ceil_div(height, m) * ceil_div(width, n),
-        *(*left, *right, plan.pieces, partials, out, height, width),
+        lambda t: plan.pieces.shape[0] * ceil_div(height, t.m) * ceil_div(width, t.n),
+        *(*left[:2], *right[:2], plan.pieces, partials, out, height, width),
         *(left.matrix.stride(0), right.matrix.stride(0), *out.stride()),
         indirect=gathers and _loads_are_wide(left.matrix) and _loads_are_wide(right.matrix),
         PRECISION=launch.precision(out),

@@ -1,0 +1,61 @@
+"""Rows in expert order, and the groups that they form, as the launches take them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_torch.kernels.scheduling import list_tiles
+from moe_torch.ops.triton_backend import launch
+from moe_torch.ops.triton_backend.settings import ceil_div, power_of_two
+
+
+class Quantized(NamedTuple):
+    """Rows or weights in FP8."""
+
+    values: Tensor
+    scale: Tensor
+
+
+class Rows(NamedTuple):
+    """``matrix[tokens]``, or ``matrix`` itself.
+
+    With ``fp8``, wide products read that, and ``matrix`` holds its values if anything reads them.
+    """
+
+    matrix: Tensor
+    tokens: Tensor | None = None
+    fp8: Quantized | None = None
+
+    @property
+    def height(self) -> int:
+        return (self.matrix if self.tokens is None else self.tokens).shape[0]
+
+
+class Groups:
+    """Each expert's rows, of a buffer of ``rows``. The counts stay on the device."""
+
+    def __init__(self, counts: Tensor, rows: int) -> None:
+        self.counts, self.rows = counts, rows
+        self._tables: dict[int, Tensor] = {}
+
+    def most_tiles(self, height: int) -> int:
+        """A bound on the rows of tiles, with a ragged one for each group."""
+        return (self.rows + min(self.counts.shape[0], self.rows) * (height - 1)) // height
+
+    def table(self, height: int) -> Tensor:
+        """The list of tiles for persistent programs, which a pass builds once."""
+        if height not in self._tables:
+            most, num_experts = self.most_tiles(height), self.counts.shape[0]
+            self._tables[height] = table = self.counts.new_empty(most + 1, 4, dtype=torch.int32)
+            lanes = expert_lanes(num_experts)
+            block = max(4096 // lanes, 1)
+            arguments = (self.counts, table, self.rows, num_experts)
+            sizes = {"EXPERTS": lanes, "BLOCK_M": height, "BLOCK": block}
+            launch.run(list_tiles, ceil_div(most, block), *arguments, **sizes)
+        return self._tables[height]
+
+
+def expert_lanes(num_experts: int) -> int:
+    """The length of a kernel's vector of counts. Up to 128 experts, one variant serves all."""
+    return max(power_of_two(num_experts), 128)
