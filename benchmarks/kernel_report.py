@@ -185,21 +185,33 @@ def resources(arch, call):
         registers = re.search(r"\.vgpr_count:\s+(\d+)", code)[1]
         spilled = re.search(r"\.private_segment_fixed_size:\s+(\d+)", code)[1]
     product = re.search(r"tcgen05\.mma|wgmma|mma\.sync|v_mfma", code)
-    # Both factors must come through wide asynchronous copies, into a ring of buffers each.
-    rings = re.findall(
-        r"local_alloc.*memdesc<(\d+)x\d+x\d\d+x(?:b?f\d\d|i8),", compiled.asm["ttgir"]
-    )
-    pipelined = len(rings) >= 2 and re.search(r"cp\.async\.cg.*0x10", code)
     blocks = [call.options[key] for key in ("BLOCK_M", "BLOCK_N", "BLOCK_K") if key in call.options]
+    notes = [f"{compiled.metadata.num_warps} warps"]
+    notes += ["persistent"] * bool(call.options.get("PERSISTENT"))
+    notes += ["descriptors"] * ("cp.async.bulk.tensor" in code)
+    in_fp8 = re.search(r"mma\S*\.e4m3\.e4m3|tcgen05\.mma\S*kind::f8f6f4", code)
     return Resources(
         call.kernel.__name__,
-        "x".join(map(str, blocks)) + f", {compiled.metadata.num_warps} warps" if product else "",
-        product[0] if product else "",
-        min(map(int, rings)) if pipelined else 0,
+        ", ".join(["x".join(map(str, blocks)), *notes]) if product else "",
+        product[0] + " FP8" * bool(in_fp8) if product else "",
+        _buffers(compiled.asm["ttgir"], code),
         compiled.metadata.shared / 1024,
         int(registers),
         int(spilled),
     )
+
+
+def _buffers(ir, code):
+    """Both factors must be loaded ahead, into a ring of buffers each."""
+    rings = re.findall(
+        r"local_alloc.*memdesc<(\d+)x(?:\d+x)+\d\d+x(?:b?f\d\d|i8|f8\w+),.*mutable", ir
+    )
+    if len(rings) < 2:
+        return 0
+    depth = sorted(map(int, rings))[-2]  # A descriptor's stores have a buffer too.
+    if "v_mfma" in code:  # gfx942 has no asynchronous copy. One more step waits in registers.
+        return depth + 1 if "global_load_dwordx4" in code or "buffer_load_dwordx4" in code else 0
+    return depth if re.search(r"cp\.async\.cg.*0x10", code) else 0
 
 
 def traffic(shape, launches):

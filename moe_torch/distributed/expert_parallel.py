@@ -11,7 +11,6 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from moe_core import checks
-from moe_torch.ops import fp8
 from moe_torch.distributed.agreement import check_same, gather, together
 from moe_torch.distributed.borrowing import Borrowing
 from moe_torch.distributed.buffers import note_meta_buffers
@@ -28,6 +27,7 @@ from moe_torch.layers.policy import RoutingPolicy
 from moe_torch.layers.quantization import check_in_memory
 from moe_torch.layers.sparse_mlp import SparseMLP
 from moe_torch.layers.wrappers import unwrapped, variants
+from moe_torch.ops import fp8
 
 DISPATCHERS = ("alltoall", "hierarchical", "allgather")
 

@@ -4,6 +4,8 @@
 Each starts with the arguments of ``tile_product``, and those of ``find_work``. With ``DESCRIBED``,
 the weight and the wide results are tensor descriptors. ``tail`` is a result as a pointer, if its
 rows past the last expert's are to be zeroed.
+
+A program that is not persistent has a loop of one turn, which the compiler then removes.
 """
 
 import triton
@@ -63,13 +65,17 @@ def product(
 
     ``factor`` and ``bias`` may be None.
     """
+    # A descriptor's stores pass through shared memory, of which the buffers leave little.
+    STRIP: tl.constexpr = min(BLOCK_N, 64) if DESCRIBED else BLOCK_N
     across = tl.cdiv(width, BLOCK_N)
     turns, filled, found = find_work(
         counts, table, num_experts, num_rows, across, PERSISTENT, EXPERTS, BLOCK_M
     )
     if tail is not None:
         zero_rows(tail, out_stride, filled, num_rows, width)
-    for turn in tl.range(0, turns, flatten=PERSISTENT):
+    if turns == 0:
+        return
+    for turn in tl.range(0, turns if PERSISTENT else 1, flatten=PERSISTENT):
         place = take_tile(table, found, turn, across, PERSISTENT, BLOCK_M)
         expert, first, stop, tile = place
         span = column_span(tile, width, False, BLOCK_N)
@@ -82,7 +88,10 @@ def product(
             total += tl.load(bias + expert.to(tl.int64) * width + span[0], span[1], 0.0)[None, :]
         if factor is not None:
             total *= factor
-        store_tile(out, out_stride, first, stop, span[2], width, total)
+        rounded = total.to(out.dtype if DESCRIBED else out.dtype.element_ty)
+        for i in tl.static_range(BLOCK_N // STRIP):
+            start = span[2] + i * STRIP
+            store_tile(out, out_stride, first, stop, start, width, strip(rounded, i, STRIP))
 
 
 @triton.jit(do_not_specialize=["num_rows", "num_experts"])
@@ -140,7 +149,9 @@ def project_and_activate(
     )
     if tail is not None:
         zero_rows(tail, width, filled, num_rows, width)
-    for turn in tl.range(0, turns, flatten=PERSISTENT):
+    if turns == 0:
+        return
+    for turn in tl.range(0, turns if PERSISTENT else 1, flatten=PERSISTENT):
         place = take_tile(table, found, turn, across, PERSISTENT, BLOCK_M)
         expert, first, stop, tile = place
         span = column_span(
@@ -230,7 +241,9 @@ def project_and_differentiate(
     turns, _filled, found = find_work(
         counts, table, num_experts, num_rows, across, PERSISTENT, EXPERTS, BLOCK_M
     )
-    for turn in tl.range(0, turns, flatten=PERSISTENT):
+    if turns == 0:
+        return
+    for turn in tl.range(0, turns if PERSISTENT else 1, flatten=PERSISTENT):
         place = take_tile(table, found, turn, across, PERSISTENT, BLOCK_M)
         first, stop, tile = place[1:]
         span = column_span(tile, width, False, BLOCK_N)

@@ -79,7 +79,7 @@ def find_work(
         row, column = banded(index, height, across)
         turns = ((expert < num_experts) & (index < height * across)).to(tl.int32)
         filled = tl.minimum(tl.sum(sizes.to(tl.int64)), num_rows).to(tl.int32)
-        found = expert, start + row * BLOCK_M, stop, column
+        found = expert, start + row * BLOCK_M, stop, column  # type: ignore[assignment]
     return turns, filled, found
 
 

@@ -306,7 +306,7 @@ class MLPExperts(internals.CastAwareModule):
             )
         width = self.intermediate_size // (1 if self._sharding is None else self._sharding.parts)
         fp8.check_widths(self.hidden_size, width, name)
-        fp8.check_device(self.down_proj.device, self.backend)
+        fp8.check_device(self._dense_like.device, self.backend)
 
     # Packed and offloaded weights.
 

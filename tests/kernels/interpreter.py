@@ -1,7 +1,7 @@
 """Makes Triton's interpreter as strict as a GPU, for tests.
 
-As shipped it computes garbage in bf16 and FP8, follows any pointer, reads a masked lane as zero, and hides
-races by running one program after another.
+As shipped it computes garbage in bf16 and FP8, follows any pointer, reads a masked lane as zero,
+and hides races by running one program after another.
 """
 
 import contextlib

@@ -1,8 +1,11 @@
 """Launches of the kernels that round to FP8."""
 
+import functools
+
 import torch
 from torch import Tensor
 
+from moe_torch.formats import fp8_training
 from moe_torch.formats.elements import E4M3
 from moe_torch.formats.fp8_training import TILE
 from moe_torch.kernels import fp8 as kernels
@@ -20,6 +23,21 @@ def empty(like: Tensor, height: int, width: int) -> Quantized:
 
 def quantize_rows(rows: Rows, *, small: bool, wide: bool) -> Rows:
     """With ``fp8`` if ``small``, and with a rounded ``matrix`` if ``wide``."""
+    if launch.INTERPRETED and not _interprets_fp8():
+        raise ValueError(
+            "Triton's interpreter (TRITON_INTERPRET=1) rounds wrongly to FP8; use backend='torch'"
+        )
+    return _quantize_rows(rows, small, wide)
+
+
+@functools.cache
+def _interprets_fp8() -> bool:
+    values = torch.logspace(-4, 2.6, 8 * TILE, dtype=torch.float32, device="cpu").view(TILE, 8).T
+    got = _quantize_rows(Rows(values.contiguous()), False, True).matrix
+    return torch.equal(got, fp8_training.rounded(values))
+
+
+def _quantize_rows(rows: Rows, small: bool, wide: bool) -> Rows:
     matrix = rows.matrix
     height, width = matrix.shape
     fp8 = empty(matrix, height, width) if small else None

@@ -136,7 +136,7 @@ def _options(tile: Tile, indirect: bool, has_variants: bool) -> dict[str, int]:
 
 def _config(tile: Tile, indirect: bool, has_variants: bool) -> Any:
     # Triton shares its stages between the indices and the rows, so both need their own.
-    stages = 2 * tile.buffers - 1 if indirect and tile.buffers > 2 else tile.buffers
+    stages = 2 * tile.buffers - 1 if indirect else tile.buffers
     blocks = {"BLOCK_M": tile.m, "BLOCK_N": tile.n, "BLOCK_K": tile.k}
     if has_variants:
         blocks |= {"PERSISTENT": tile.persistent, "DESCRIBED": tile.described}

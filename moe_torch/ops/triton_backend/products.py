@@ -46,7 +46,7 @@ def project(
     zero_tail: bool = False,
 ) -> Tensor | None:
     """Write ``p`` of the rows to ``out``. Like the next two, return ``low_rank`` of them."""
-    result = descriptors.of_rows(out, lambda t: (t.m, t.n))
+    result = descriptors.of_rows(out, lambda t: (t.m, min(t.n, 64)))
     rest = (_dense(p.bias), result, out if zero_tail else None, out.stride(0), factor)
     return _launch(projections.product, rows, p, groups, rest, _suit_descriptors([out]))
 
@@ -86,7 +86,8 @@ def project_and_differentiate(
 
     def band(tile: Tile) -> int:
         """As many rows as the registers hold."""
-        return min(tile.m, (2048 if step.interleaved or seed is not None else 4096) // tile.n)
+        is_heavy = step.interleaved or seed is not None or dy.fp8 is not None
+        return min(tile.m, (256 if is_heavy else 512) * tile.warps // tile.n)
 
     to_dh = descriptors.of_rows(out.dh, lambda t: (band(t), t.n << step.interleaved))
     to_a = descriptors.of_rows(out.scaled_a, lambda t: (band(t), t.n))
@@ -164,7 +165,10 @@ def _launch(
     options.update(EXPERTS=expert_lanes(num_experts), PRECISION=launch.precision(like))
     table = ByTile(lambda tile: groups.table(tile.m) if tile.persistent else None)
     launch.run_tiled(
-        *(kernel, tiles, programs, source, source_scale, rows.tokens, *weights),
+        kernel,
+        tiles,
+        programs,
+        *(source, source_scale, rows.tokens, *weights),
         *(low, _dense(p.lora_b), source.stride(0), *strides, columns, depth),
         *(groups.counts, table, groups.rows, num_experts, *rest),
         **options,

@@ -36,8 +36,7 @@ class Family(NamedTuple):
 _WIDE, _SQUARE = Tile(128, 256, 64, 8, 4), Tile(128, 128, 64, 4, 3)
 _PAIRED = Tile(128, 128, 64, 8, 3, 128)
 _DEEP = Tile(128, 128, 64, 8, 4)
-# A persistent tile keeps its buffers during its stores, which therefore take the place of one.
-_PERSISTENT = _WIDE._replace(buffers=3, persistent=True, described=True)
+_PERSISTENT = _WIDE._replace(persistent=True, described=True)
 _DESCRIBED = _PAIRED._replace(described=True)
 
 FAMILIES = {
