@@ -4,6 +4,8 @@
 import triton
 import triton.language as tl
 
+from moe_torch.kernels.scores import load_logits, log_score, log_slope, softmax
+
 # Ranks are integers that order as their floats do.
 _TAKEN = tl.constexpr(-0x7FFFFFFF)  # Already taken.
 _FORBIDDEN = tl.constexpr(-0x7F800000)  # -inf
@@ -66,7 +68,7 @@ def top_k(
         ranks = tl.where(experts == expert, _TAKEN, ranks)
 
     picked = tl.load(logits + starts + chosen, mask=chosen >= 0, other=float("-inf"))
-    logs = _log_score(picked, SCORE)
+    logs = log_score(picked, SCORE)
     if NORMALIZE:
         values = _share(logs, logs)
     elif SCORE == "softmax":
@@ -118,18 +120,48 @@ def _share(logs, among):
     return tl.exp(logs - top) / tl.sum(tl.exp(among - top), 1, keep_dims=True)
 
 
-@triton.jit
-def _log_score(x, SCORE: tl.constexpr):
-    """A score's logarithm, which does not underflow; for softmax, up to a constant."""
-    if SCORE == "softmax":
-        result = x
-    else:
-        # log1p(small): the quotient undoes the rounding of 1 + small.
-        small = tl.exp(-tl.abs(x))
-        near = 1 + small
-        bend = tl.where(near == 1, small, tl.log(near) * (small / (near - 1)))
-        if SCORE == "sigmoid":
-            result = tl.where(x > 0, 0.0, x) - bend
-        else:
-            result = tl.where(x <= -40, x, tl.log(tl.where(x < 0, 0.0, x) + bend)) / 2
-    return result
+@triton.jit(do_not_specialize=["num_tokens", "k"])
+def differentiate_top_k(
+    grad,
+    weights,
+    indices,
+    logits,
+    mask,
+    out,
+    num_tokens,
+    num_experts,
+    k,
+    SCORE: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+    TOKENS: tl.constexpr,
+    EXPERTS: tl.constexpr,
+):
+    """The logits' gradient. A normalised softmax needs no ``logits``.
+
+    A weight is the exponential of a log score, less that of the scores' sum where it has one.
+    """
+    tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]
+    experts, inside = tl.arange(0, EXPERTS)[None, :], tokens < num_tokens
+    shares, d_logs = (
+        tl.zeros((TOKENS, EXPERTS), tl.float32),
+        tl.zeros((TOKENS, EXPERTS), tl.float32),
+    )
+    is_chosen = tl.zeros((TOKENS, EXPERTS), tl.int1)
+    for slot in range(k):
+        cells = tokens.to(tl.int64) * k + slot
+        here = tl.load(indices + cells, mask=inside, other=-1) == experts
+        weight = tl.load(weights + cells, mask=inside, other=0.0)
+        shares = tl.where(here, weight, shares)
+        d_logs = tl.where(here, weight * tl.load(grad + cells, mask=inside, other=0.0), d_logs)
+        is_chosen |= here
+    total = tl.sum(d_logs, 1, keep_dims=True)
+    if NORMALIZE:
+        d_logs -= shares * total
+    if logits is not None:
+        row, _ = load_logits(logits, mask, tokens, num_tokens, num_experts, EXPERTS)
+        d_logs *= log_slope(row, SCORE)
+    d_logits = tl.where(is_chosen, d_logs, 0.0)
+    if SCORE == "softmax" and not NORMALIZE:
+        d_logits -= softmax(row)[0] * total
+    cells = tokens.to(tl.int64) * num_experts + experts
+    tl.store(out + cells, d_logits, mask=inside & (experts < num_experts))

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from moe_core import checks
 from moe_torch.layers.initialization import initialize, is_dtensor
-from moe_torch.layers.padding import finite_padding
+from moe_torch.ops.padding import finite_padding
 from moe_torch.layers.sparse_mlp import SparseMLP
 
 

@@ -14,9 +14,10 @@ from moe_torch.layers.accounting import Losses, Measures
 from moe_torch.layers.choice import Call
 from moe_torch.layers.initialization import local_part
 from moe_torch.layers.ledger import Ledger
-from moe_torch.layers.rules import Coefficients
+from moe_torch.layers.rules import Coefficients, Rules
 from moe_torch.layers.split_sequences import whole_sequence_loss
 from moe_torch.layers.wrappers import router_weight
+from moe_torch.ops import balance as fused
 
 
 class Tokens(NamedTuple):
@@ -34,8 +35,6 @@ def measure(
 ) -> tuple[Measures, Losses]:
     """What a forward adds to the ledger, and the losses to train."""
     rules, (logits, mask, _, chosen, kept) = call.rules, tokens
-    counts = moe_core.expert_counts(chosen.indices, rules.num_experts)
-    left = counts if kept is chosen else moe_core.expert_counts(kept.indices, len(counts))
     histogram = None
     if rules.bias_rule == "quantile" and call.bias is not None:
         histogram = moe_core.quantile_histogram(
@@ -43,6 +42,13 @@ def measure(
         )
 
     scope = rules.balance
+    has_more = call.losses or "sequence_balance" in rules.losses or scope in ("sequence", "global")
+    if not has_more and fused.suits(logits, rules.backend):
+        loss, slots, values = _measure_fused(rules, coefficients, tokens)
+        return Measures(slots, values, histogram), Losses(loss)
+
+    counts = moe_core.expert_counts(chosen.indices, rules.num_experts)
+    left = counts if kept is chosen else moe_core.expert_counts(kept.indices, len(counts))
     named = {name: value.to(logits) for name, value in call.losses.items()}
     terms = list(named.values())
     balance = z = logits.new_zeros(())
@@ -66,6 +72,19 @@ def measure(
     values = torch.stack([balance, z, torch.ones_like(z), *named.values()]).detach()
     slots = torch.stack([counts, counts, counts, left])
     return Measures(slots, values, histogram, " ".join(named)), losses
+
+
+def _measure_fused(
+    rules: Rules, coefficients: Coefficients, tokens: Tokens
+) -> tuple[Tensor | None, Tensor, Tensor]:
+    logits, mask, _, chosen, kept = tokens
+    balance = float(coefficients.balance) if rules.balance == "microbatch" else None
+    z = float(coefficients.z) if "z" in rules.losses else None
+    has_loss = balance is not None or z is not None
+    indices = chosen.indices, None if kept is chosen else kept.indices
+    logits = logits if has_loss else logits.detach()
+    loss, slots, values, _ = fused.measure_routing(logits, mask, *indices, rules.score, balance, z)
+    return loss if has_loss else None, slots, values
 
 
 def _sequence_loss(tokens: Tokens, score: str, ledger: Ledger, name: str) -> Tensor:

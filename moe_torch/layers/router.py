@@ -180,7 +180,7 @@ class Router(internals.CastAwareModule):
             inputs["sequence_ids"] = sequence_ids
         self._inputs.check(type(self).__name__, inputs)
         own = self._own_choice(inputs) if self._has_own_choice else None
-        logits = wide_linear(x, self.weight, self.bias, mask)
+        logits = wide_linear(x, self.weight, self.bias, mask, self.policy.rules.backend)
         return logits, self.policy(logits, self, mask, sequence_ids=sequence_ids, own=own)
 
     def choose(self, logits: Tensor, mask: Tensor | None, indices: Tensor | None = None) -> Routing:

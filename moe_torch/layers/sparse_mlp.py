@@ -12,7 +12,7 @@ from moe_torch.layers.accounting import count_with
 from moe_torch.layers.dispatch import Dispatcher, Loans, LocalDispatcher, Shared
 from moe_torch.layers.experts import MLPExperts
 from moe_torch.layers.initialization import blank_linear, checked_factory, initialize, is_dtensor
-from moe_torch.layers.padding import finite_padding
+from moe_torch.ops.padding import finite_padding
 from moe_torch.layers.policy import RoutingPolicy, policy_of
 from moe_torch.layers.profiling import stage
 from moe_torch.layers.router import Router

@@ -8,11 +8,13 @@ from torch.nn import functional
 
 from moe_core import checks
 from moe_torch import internals
-from moe_torch.layers.padding import finite_padding
-from moe_torch.ops.tensors import no_autocast
+from moe_torch.ops.padding import finite_padding
+from moe_torch.ops.router_product import wide_product
 
 
-def wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None) -> Tensor:
+def wide_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, backend: str
+) -> Tensor:
     """A linear map of ``finite_padding(x, mask)`` in at least fp32, which saves ``x`` as it is."""
     dtype = checks.wide_dtype(torch.promote_types(x.dtype, weight.dtype))
     # Under autocast even fp32 takes the long way: torch.compile would narrow a plain backward.
@@ -21,23 +23,20 @@ def wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | N
     if plain:
         logits = functional.linear(finite_padding(x, mask), weight)
     elif not torch.is_grad_enabled() or internals.in_forward_mode():
-        logits = _wide_product(x, weight, mask, dtype)
+        logits = wide_product(x, weight.T, mask, dtype, backend)
     else:
-        logits = _Widen.apply(x, weight, mask, dtype)  # type: ignore[no-untyped-call]
+        logits = _Widen.apply(x, weight, mask, dtype, backend)  # type: ignore[no-untyped-call]
     return logits if bias is None else logits + bias.to(dtype)
-
-
-def _wide_product(x: Tensor, weight: Tensor, mask: Tensor | None, dtype: torch.dtype) -> Tensor:
-    with no_autocast(x):
-        return functional.linear(finite_padding(x, mask).to(dtype), weight.to(dtype))
 
 
 class _Widen(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, mask: Any, dtype: torch.dtype) -> Tensor:
-        ctx.dtype = x.dtype
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, mask: Any, dtype: torch.dtype, backend: str
+    ) -> Tensor:
+        ctx.dtype, ctx.backend = x.dtype, backend
         ctx.save_for_backward(x if weight.requires_grad else None, weight, mask)
-        return _wide_product(x, weight, mask, dtype)
+        return wide_product(x, weight.T, mask, dtype, backend)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -45,10 +44,8 @@ class _Widen(torch.autograd.Function):
         compiling = torch.compiler.is_compiling()
         wanted = ctx.needs_input_grad if compiling else internals.wanted_gradients(ctx)
         dx = d_weight = None
-        with no_autocast(grad):
-            if wanted[0]:
-                dx = (grad @ weight.to(grad.dtype)).to(ctx.dtype)
-            if wanted[1]:
-                rows = finite_padding(x, mask).reshape(-1, x.shape[-1]).to(grad.dtype)
-                d_weight = (grad.reshape(-1, grad.shape[-1]).T @ rows).to(weight.dtype)
-        return dx, d_weight, None, None
+        if wanted[0]:
+            dx = wide_product(grad, weight, None, ctx.dtype, ctx.backend)
+        if wanted[1]:
+            d_weight = wide_product(x, grad, mask, weight.dtype, ctx.backend, over_tokens=True)
+        return dx, d_weight, None, None, None

@@ -142,5 +142,7 @@ def _checked_routing(routing: Routing, x: Tensor, num_experts: int) -> Routing:
         )
         weights, indices = weights.reshape(flat), indices.reshape(flat)
     checks.check_device("routing", indices, "x", x)
-    indices = checks.checked_indices(indices, num_experts, "routing.indices")
-    return Routing(weights.to(checks.wide_dtype(x.dtype)), indices)
+    if checks.is_readable(indices):  # Elsewhere the sort takes a wild index for an empty slot.
+        checks.checked_indices(indices, num_experts, "routing.indices")
+    checks.check_integer("routing.indices", indices)
+    return Routing(weights.to(checks.wide_dtype(x.dtype)), indices.long())

@@ -2,6 +2,7 @@
 
 import importlib.util
 
+import torch
 from torch import Tensor
 
 from moe_core import checks
@@ -9,18 +10,33 @@ from moe_torch.ops import torch_backend
 from moe_torch.ops.backend import BACKENDS, Backend
 
 
+# The router's kernels hold a token's logits in registers.
+MOST_FUSED_EXPERTS = 2048
+
+
 def select_backend(name: str, x: Tensor) -> Backend:
     """Return the backend for this device and dtype, or say why the named one cannot run."""
     checks.check_option("backend", name, BACKENDS)
-    if name == "torch" or (name == "auto" and not x.is_cuda):
-        return torch_backend
-    obstacle: str | None = "Triton is not installed"
-    if importlib.util.find_spec("triton") is not None:
+    if runs_triton(name, x.device, x.dtype):
         from moe_torch.ops import triton_backend
 
-        obstacle = triton_backend.obstacle(x.device, x.dtype)
-        if obstacle is None:
-            return triton_backend
-    if name == "auto":
-        return torch_backend
-    raise ValueError(f"backend='triton' cannot run here: {obstacle}; use backend='auto' or 'torch'")
+        return triton_backend
+    if name == "triton":
+        reason = _obstacle(x.device, x.dtype)
+        raise ValueError(
+            f"backend='triton' cannot run here: {reason}; use backend='auto' or 'torch'"
+        )
+    return torch_backend
+
+
+def runs_triton(name: str, device: torch.device, dtype: torch.dtype) -> bool:
+    wanted = name == "triton" or (name == "auto" and device.type == "cuda")
+    return wanted and _obstacle(device, dtype) is None
+
+
+def _obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    from moe_torch.ops import triton_backend
+
+    return triton_backend.obstacle(device, dtype)

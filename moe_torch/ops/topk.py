@@ -11,10 +11,8 @@ from moe_core.routing import check_bias, check_route_options, forbid_padding
 from moe_core.scores import log_scores, softmax_or_zero
 from moe_torch import internals
 from moe_torch.ops import torch_backend
-from moe_torch.ops.selection import select_backend
+from moe_torch.ops.selection import MOST_FUSED_EXPERTS, runs_triton, select_backend
 from moe_torch.ops.tensors import no_autocast
-
-_MOST_EXPERTS = 2048  # The kernel holds a token's logits in registers.
 
 
 def route_logits(logits: Tensor, k: int, *, backend: str, **options: Any) -> Routing:
@@ -26,7 +24,7 @@ def route_logits(logits: Tensor, k: int, *, backend: str, **options: Any) -> Rou
         return route(logits, k, **options)
     logits = checks.checked_logits(logits)
     replayed = options.pop("indices", None)
-    fits = logits.dtype == torch.float32 and logits.shape[-1] <= _MOST_EXPERTS
+    fits = logits.dtype == torch.float32 and logits.shape[-1] <= MOST_FUSED_EXPERTS
     if replayed is not None or not fits or internals.in_forward_mode():
         return route(logits, k, indices=replayed, **options)
     return _route_fused(logits, k, backend, **options)
@@ -91,16 +89,45 @@ def _(logits: Tensor, bias: Any, mask: Any, k: int, *_: Any) -> tuple[Tensor, Te
     return logits.new_empty(shape), logits.new_empty(shape, dtype=torch.int64)
 
 
+@torch.library.custom_op("moe_torch::top_k_backward", mutates_args=())
+def _top_k_backward(
+    grad: Tensor,
+    weights: Tensor,
+    indices: Tensor,
+    logits: Tensor | None,
+    mask: Tensor | None,
+    num_experts: int,
+    score: str,
+    normalize: bool,
+) -> Tensor:
+    from moe_torch.ops.triton_backend.topk import differentiate
+
+    return differentiate(
+        grad, Routing(weights, indices), logits, mask, num_experts, score, normalize
+    )
+
+
+_top_k_backward.register_fake(lambda grad, *rest: grad.new_empty(*grad.shape[:-1], rest[4]))
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     logits, _, mask, _, ctx.score, ctx.normalize = inputs[:6]
-    ctx.shape = logits.shape
+    ctx.shape, ctx.backend = logits.shape, inputs[-1]
     needs_logits = ctx.score != "softmax" or not ctx.normalize
     ctx.save_for_backward(logits if needs_logits else None, mask, *output)
 
 
 def _differentiate(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
-    """In torch operations, which the compiler fuses and which have derivatives of their own."""
     logits, mask, weights, indices = ctx.saved_tensors
+    is_plain = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+    if (
+        is_plain
+        and not checks.in_transform(grad)
+        and runs_triton(ctx.backend, grad.device, grad.dtype)
+    ):
+        options = (ctx.shape[-1], ctx.score, ctx.normalize)
+        return _top_k_backward(grad, weights, indices, logits, mask, *options), *[None] * 9
+    # Torch operations, which the compiler fuses and which have derivatives of their own.
     empty, columns = indices < 0, indices.clamp(min=0)
     # A weight is the exponential of a log score, less that of the scores' sum where it has one.
     d_logs = grad.masked_fill(empty, 0) * weights

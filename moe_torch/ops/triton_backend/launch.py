@@ -50,6 +50,10 @@ def unit_stride(rows: Tensor) -> Tensor:
     return rows if rows.stride(1) == 1 else rows.contiguous()
 
 
+def as_bytes(mask: Tensor | None) -> Tensor | None:
+    return None if mask is None else mask.contiguous().view(torch.int8)
+
+
 def run(kernel: Any, programs: int, *args: Any, **options: Any) -> None:
     """Launch ``programs`` programs, if any, on the device of the first argument."""
     if programs:

@@ -1,4 +1,4 @@
-"""The launch of the fused top-k."""
+"""Launches of the fused top-k and of its gradient."""
 
 import torch
 from torch import Tensor
@@ -36,7 +36,7 @@ def top_k(
         logits.contiguous(),
         keys,
         None if bias is None else bias.float().contiguous(),
-        None if mask is None else mask.contiguous().view(torch.int8),
+        launch.as_bytes(mask),
         *(weights, indices, num_tokens, num_groups, group_size, k, top_groups),
         SCORE=score,
         NORMALIZE=normalize,
@@ -46,3 +46,30 @@ def top_k(
         **sizes,
     )
     return Routing(weights, indices)
+
+
+def differentiate(
+    grad: Tensor,
+    routing: Routing,
+    logits: Tensor | None,
+    mask: Tensor | None,
+    num_experts: int,
+    score: str,
+    normalize: bool,
+) -> Tensor:
+    """The gradient of the logits, from that of the weights which ``top_k`` gave."""
+    *shape, k = grad.shape
+    out, lanes = grad.new_empty(*shape, num_experts), power_of_two(num_experts)
+    num_tokens, tokens = grad.shape[:-1].numel(), min(max(1024 // lanes, 1), 128)
+    launch.run(
+        topk.differentiate_top_k,
+        ceil_div(num_tokens, tokens),
+        *(grad.contiguous(), *(part.contiguous() for part in routing)),
+        None if logits is None else logits.contiguous(),
+        *(launch.as_bytes(mask), out, num_tokens, num_experts, k),
+        SCORE=score,
+        NORMALIZE=normalize,
+        TOKENS=tokens,
+        EXPERTS=lanes,
+    )
+    return out

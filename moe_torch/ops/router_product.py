@@ -1,0 +1,87 @@
+"""The router's products as one operator, which Triton runs on tensor cores."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
+
+from moe_core import checks
+from moe_torch import internals
+from moe_torch.ops.padding import finite_padding
+from moe_torch.ops.selection import runs_triton
+from moe_torch.ops.tensors import no_autocast
+
+
+def wide_product(
+    rows: Tensor,
+    right: Tensor,
+    mask: Tensor | None,
+    dtype: torch.dtype,
+    backend: str,
+    over_tokens: bool = False,
+) -> Tensor:
+    """``rows[..., K] @ right[K, N]``, or ``right[..., N].T @ rows`` ``over_tokens``.
+
+    The rows' padding is made finite, and the product is in at least fp32, rounded to ``dtype``.
+    """
+    on_gpu = backend == "triton" or (backend == "auto" and rows.is_cuda)
+    # The operator has no derivative.
+    is_followed = torch.is_grad_enabled() or internals.in_forward_mode()
+    if not on_gpu or is_followed or checks.in_transform(rows) or checks.in_transform(right):
+        return _in_torch(rows, right, mask, dtype, over_tokens)
+    mask = None if mask is None else checks.checked_mask(mask, "x", rows)
+    result: Tensor = _product(rows, right, mask, dtype, backend, over_tokens)
+    return result
+
+
+def _in_torch(
+    rows: Tensor, right: Tensor, mask: Tensor | None, dtype: torch.dtype, over_tokens: bool
+) -> Tensor:
+    wide = checks.wide_dtype(torch.promote_types(rows.dtype, right.dtype))
+    with no_autocast(rows):
+        rows, right = finite_padding(rows, mask).to(wide), right.to(wide)
+        return (_flat(right).T @ _flat(rows) if over_tokens else rows @ right).to(dtype)
+
+
+def _flat(tokens: Tensor) -> Tensor:
+    return tokens.reshape(-1, tokens.shape[-1])
+
+
+@torch.library.custom_op("moe_torch::router_product", mutates_args=())
+def _product(
+    rows: Tensor,
+    right: Tensor,
+    mask: Tensor | None,
+    dtype: torch.dtype,
+    backend: str,
+    over_tokens: bool,
+) -> Tensor:
+    is_double = torch.float64 in (rows.dtype, right.dtype)
+    if is_double or not runs_triton(backend, rows.device, torch.bfloat16):
+        return _in_torch(rows, right, mask, dtype, over_tokens).contiguous()
+    from moe_torch.ops.triton_backend import router_product
+
+    if over_tokens:
+        return router_product.over_tokens(_flat(rows), _flat(right), mask, dtype)
+    out = router_product.product(_flat(rows), right, mask, dtype)
+    return internals.reshape_without_view(out, (*rows.shape[:-1], right.shape[1]))
+
+
+@_product.register_fake
+def _(
+    rows: Tensor,
+    right: Tensor,
+    mask: Tensor | None,
+    dtype: torch.dtype,
+    backend: str,
+    over_tokens: bool,
+) -> Tensor:
+    width = right.shape[-1]
+    shape = (width, rows.shape[-1]) if over_tokens else (*rows.shape[:-1], width)
+    return rows.new_empty(shape, dtype=dtype)
+
+
+@register_flop_formula(torch.ops.moe_torch.router_product)
+def _(rows: torch.Size, right: torch.Size, *_: Any, **__: Any) -> int:
+    return 2 * rows.numel() * right[-1]
