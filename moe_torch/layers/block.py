@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from moe_core import checks
 from moe_torch.layers.initialization import initialize, is_dtensor
-from moe_torch.ops.padding import finite_padding
 from moe_torch.layers.sparse_mlp import SparseMLP
+from moe_torch.ops.padding import finite_padding
 
 
 class MoEBlock(nn.Module):

@@ -12,13 +12,13 @@ from moe_torch.layers.accounting import count_with
 from moe_torch.layers.dispatch import Dispatcher, Loans, LocalDispatcher, Shared
 from moe_torch.layers.experts import MLPExperts
 from moe_torch.layers.initialization import blank_linear, checked_factory, initialize, is_dtensor
-from moe_torch.ops.padding import finite_padding
 from moe_torch.layers.policy import RoutingPolicy, policy_of
 from moe_torch.layers.profiling import stage
 from moe_torch.layers.router import Router
 from moe_torch.layers.shared import SharedExpert
 from moe_torch.layers.wrappers import forms_dense_update, unwrapped
 from moe_torch.ops.activations import Activation
+from moe_torch.ops.padding import finite_padding
 from moe_torch.ops.tensors import checkpointed
 
 # Router's arguments, under SparseMLP's names.

@@ -9,7 +9,6 @@ from moe_core import checks
 from moe_torch.ops import torch_backend
 from moe_torch.ops.backend import BACKENDS, Backend
 
-
 # The router's kernels hold a token's logits in registers.
 MOST_FUSED_EXPERTS = 2048
 

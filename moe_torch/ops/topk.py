@@ -113,11 +113,14 @@ _top_k_backward.register_fake(lambda grad, *rest: grad.new_empty(*grad.shape[:-1
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     logits, _, mask, _, ctx.score, ctx.normalize = inputs[:6]
     ctx.shape, ctx.backend = logits.shape, inputs[-1]
+    ctx.set_materialize_grads(False)  # Zeros for the indices would be a launch.
     needs_logits = ctx.score != "softmax" or not ctx.normalize
     ctx.save_for_backward(logits if needs_logits else None, mask, *output)
 
 
-def _differentiate(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, grad: Tensor | None, _: Any) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return (None,) * 10
     logits, mask, weights, indices = ctx.saved_tensors
     is_plain = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
     if (

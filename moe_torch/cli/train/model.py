@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from moe_torch import MLPExperts, MoEBlock, Router, SharedExpert, SparseMLP
 from moe_torch.cli.train.corpus import VOCABULARY
+from moe_torch.precision import set_expert_precision
 
 HEAD_SIZE = 32
 
@@ -88,4 +89,5 @@ def _sparse_layer(args: argparse.Namespace) -> SparseMLP:
     shared = (
         None if args.shared_width is None else SharedExpert(args.hidden, args.shared_width, **mlp)
     )
+    set_expert_precision(experts, "fp8" if args.fp8 else None)
     return SparseMLP.from_parts(gate, experts, shared)

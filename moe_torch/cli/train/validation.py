@@ -13,6 +13,7 @@ from moe_torch.cli.options import check_backend, naming
 from moe_torch.cli.train.corpus import VOCABULARY
 from moe_torch.cli.train.model import HEAD_SIZE, bias_rate
 from moe_torch.distributed import directory
+from moe_torch.formats.fp8_training import TILE
 
 _LARGEST_FLOAT = 1e38  # About fp32's.
 
@@ -43,6 +44,11 @@ def check_values(args: argparse.Namespace, device: torch.device) -> None:
         raise ValueError(f"--ep {args.ep} must divide --experts {args.experts}")
     if args.width % args.tp:
         raise ValueError(f"--tp {args.tp} must divide --width {args.width}")
+    if args.fp8 and (args.hidden % TILE or args.width // args.tp % TILE):
+        raise ValueError(
+            f"--fp8 needs --hidden {args.hidden} and --width {args.width} (over --tp) to be "
+            f"multiples of {TILE}"
+        )
     check_backend(args.backend, device, torch.bfloat16 if args.autocast else torch.float32)
 
 
