@@ -68,7 +68,7 @@ def _launches(event):
 
 
 if __name__ == "__main__":
-    layer = SparseMLP(128, 128, 128, top_k=8, backend="triton", dtype=torch.bfloat16)
+    layer = SparseMLP(128, 128, 128, top_k_experts=8, backend="triton", dtype=torch.bfloat16)
     for title, names in (
         ("Training", count_launches(layer, 8192)),
         ("Training with persistent tiles", count_launches(layer, 8192, 3)),

@@ -3,7 +3,7 @@
 
 import triton
 import triton.language as tl
-from triton.tools.ragged_tma import store_ragged
+from triton.tools.ragged_tma import to_ragged_indices
 
 BAND = tl.constexpr(8)
 
@@ -80,7 +80,10 @@ def store_tile(matrix, stride, first, stop, start, end, values):
     A ragged descriptor can stand for ``matrix``, if the columns end with its own or with the tile.
     """
     if isinstance(matrix, tl.tensor_descriptor):
-        store_ragged(matrix, first, stop - first, [0, start], values.to(matrix.dtype))
+        # Triton's store_ragged does the same, but not in its interpreter.
+        outer, middle, row = to_ragged_indices(first, stop - first, 0)
+        block = tl.reshape(values.to(matrix.dtype), (1, 1, values.shape[0], values.shape[1]))
+        matrix.store([outer, middle, row, start], block)
     else:
         pointers, mask = _cells(
             matrix, stride, first, stop, start, end, values.shape[0], values.shape[1]

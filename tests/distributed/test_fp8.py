@@ -64,7 +64,7 @@ def test_half_of_the_exchanges_send_half_of_the_bytes():
             model(
                 torch.randn(400, 3, generator=torch.Generator().manual_seed(0)).bfloat16()
             ).sum().backward()
-        sent.append(traffic.bytes)
+        sent.append(traffic.sent.total())
     assert 0.75 < sent[0] / sent[1] < 0.79
 
 

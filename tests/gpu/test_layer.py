@@ -115,7 +115,7 @@ def test_a_side_stream_runs_the_kernels_in_its_own_order():
     assert_near(got, expected, 1e-3)
 
 
-@pytest.mark.parametrize("candidate", range(3))
+@pytest.mark.parametrize("candidate", range(5))
 def test_every_tuning_candidate_is_right_and_repeats_under_skew(candidate):
     from moe_torch.ops.triton_backend import launch
 

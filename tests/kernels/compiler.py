@@ -2,17 +2,19 @@
 
 import os
 import tempfile
+import warnings
 from collections import Counter
 from unittest import mock
 
 import torch
 import triton
+from triton.backends.nvidia.driver import CudaDriver
 
 from benchmarks import kernel_report as report
 from benchmarks.kernel_report import SHAPES, Shape
 from moe_torch.ops import triton_backend
-from moe_torch.ops.triton_backend import launch
-from moe_torch.ops.triton_backend.topk import top_k
+from moe_torch.ops.selection import select_backend
+from moe_torch.ops.triton_backend import balance, launch, router_product, support, topk
 
 
 def meta(*shape, dtype=torch.bfloat16):
@@ -22,26 +24,40 @@ def meta(*shape, dtype=torch.bfloat16):
 def route(tokens, experts, k, score="softmax", groups=None):
     logits = meta(tokens, experts, dtype=torch.float32)
     bias, mask = (logits[0], meta(tokens, dtype=torch.bool)) if groups else (None, None)
-    top_k(logits, k, score, True, bias, groups, "top2_sum", mask)
+    routing = topk.top_k(logits, k, score, True, bias, groups, "top2_sum", mask)
+    return logits, mask, routing
+
+
+def train_router(tokens, hidden, experts, k, score="softmax", groups=None):
+    x, weight = meta(tokens, hidden), meta(experts, hidden)
+    logits, mask, routing = route(tokens, experts, k, score, groups)
+    router_product.product(x, weight.T, mask, torch.float32)
+    loss, *_, slopes = balance.measure(logits, mask, routing.indices, None, score, 0.01, 0.001)
+    balance.differentiate(loss, logits, mask, slopes, score, True, True)
+    saved = None if score == "softmax" else logits
+    topk.differentiate(routing.weights, routing, saved, mask, experts, score, True)
+    router_product.product(logits, weight, None, x.dtype)
+    router_product.over_tokens(x, logits, mask, weight.dtype)
 
 
 def benchmark_shapes(arch, names, candidates):
     """The resources of each variant that a layer launches."""
     calls = []
-    for candidate in range(candidates):
+    for candidate in candidates:
         with report.recording(arch, candidate) as recorded:
             for name in names:
                 shape = SHAPES[name]
-                route(shape.tokens, shape.experts, shape.k)
+                train_router(shape.tokens, shape.hidden, shape.experts, shape.k)
                 report.step(shape, train=name != "decode")
         calls += recorded
     return _resources(arch, calls)
 
 
-def variation(arch, tokens, kernels, **options):
+def variation(arch, tokens, kernels, candidate=0, sizes=None, tf32=False, **options):
     """The resources of these kernels, in a training step with other options."""
-    with report.recording(arch) as calls:
-        report.step(SHAPES["fine"]._replace(tokens=tokens), **options)
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if tf32 else "ieee"
+    with report.recording(arch, candidate) as calls:
+        report.step(SHAPES["fine"]._replace(tokens=tokens, **sizes or {}), **options)
     return _resources(arch, [call for call in calls if call.kernel.__name__ in kernels])
 
 
@@ -56,7 +72,7 @@ def adapter(arch, rank):
 
 def grouped_router(arch, score):
     with report.recording(arch) as calls:
-        route(100, 160, 6, score, (8, 3))
+        train_router(100, 256, 160, 6, score, (8, 3))
     return _resources(arch, calls)
 
 
@@ -78,7 +94,7 @@ def new_variants(experts, k, warm, later):
         with mock.patch.object(triton.knobs.runtime, "jit_cache_hook", note):
             for tokens in token_counts:
                 with report.recording("sm_90") as calls:
-                    route(tokens, experts, k)
+                    train_router(tokens, 2048, experts, k)
                     report.step(Shape(tokens, 2048, 768, experts, k))
                 seen = Counter()
                 for call in calls:
@@ -128,5 +144,29 @@ def tuning(steps):
 
 
 def obstacle(device, arch=None):
+    support._driver_fault.cache_clear()
+    triton.runtime.driver.set_active(report.StandInDriver("sm_90", 0))
     with mock.patch.object(launch, "machine", return_value=launch.Machine(arch, 1)):
         return triton_backend.obstacle(torch.device(device), torch.bfloat16)
+
+
+def without_a_c_compiler():
+    """The backend of two calls on a GPU, their warnings, and the error if Triton is demanded."""
+    support._driver_fault.cache_clear()
+    x = mock.Mock(device=torch.device("cuda"), dtype=torch.bfloat16)
+    with (
+        tempfile.TemporaryDirectory() as empty,
+        mock.patch.dict(os.environ, {"PATH": empty, "TRITON_CACHE_DIR": empty}),
+        mock.patch.object(launch, "machine", return_value=launch.Machine(90, 1)),
+        mock.patch.object(CudaDriver, "is_active", return_value=True),
+        mock.patch("triton.backends.nvidia.driver.libcuda_dirs", return_value=[empty]),
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        os.environ.pop("CC", None)
+        warnings.simplefilter("always")
+        triton.runtime.driver.set_active(None)
+        backends = [select_backend("auto", x).__name__ for _ in range(2)]
+        try:
+            select_backend("triton", x)
+        except ValueError as error:
+            return backends, [str(warning.message) for warning in caught], str(error)

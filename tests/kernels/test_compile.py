@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from benchmarks.kernel_report import ARCHITECTURES, SHAPES
+from benchmarks.kernel_report import ARCHITECTURES, CANDIDATES, SHAPES
 from moe_torch import ClampedSwiGLU
 from moe_torch.ops.triton_backend import launch, obstacle, settings
 from tests.formats.cases import FORMATS
@@ -18,7 +18,8 @@ from tests.layers.toys import paired
 EPILOGUES = {"project_and_activate", "project_and_differentiate"}
 MATRIX = {"product", "outer", *EPILOGUES}
 OTHERS = {"top_k", "count_slots", "place_slots", "unpack_order", "combine", "add_partials"}
-OTHERS |= {"list_pieces", "add_pieces"}
+OTHERS |= {"list_pieces", "add_pieces", "router_product", "add_parts", "differentiate_top_k"}
+OTHERS |= {"measure_chunks", "add_chunks", "differentiate_losses"}
 PRODUCTS = {"sm_90": "wgmma", "sm_100": "tcgen05.mma", "gfx942": "v_mfma"}
 
 
@@ -38,17 +39,76 @@ def assert_fit(variants, arch):
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_the_benchmark_shapes_use_tensor_cores_and_pipelines_without_spilling(call, arch):
-    names = list(SHAPES) if arch in ("sm_80", "sm_90") else ["qwen3-32k"]
-    variants = call(compiler.benchmark_shapes, arch, names, 3 if arch == "sm_90" else 1)
+    names = list(SHAPES) if arch == "sm_90" else ["qwen3-32k"]
+    variants = call(compiler.benchmark_shapes, arch, names, [0])
     assert {variant.kernel for variant in variants} == MATRIX | OTHERS
+    assert_fast(variants, arch)
+
+
+@pytest.mark.parametrize(
+    ("arch", "candidate"),
+    [
+        pytest.param(arch, n, marks=() if (arch, n) == ("sm_90", 3) else pytest.mark.long)
+        for arch in ARCHITECTURES
+        for n in range(CANDIDATES)
+    ],
+)
+def test_so_do_the_tuning_candidates(call, arch, candidate):
+    names = ["fine"] if (arch, candidate) == ("sm_90", 3) else list(SHAPES)
+    variants = call(compiler.benchmark_shapes, arch, names, [candidate])
+    assert_fast(variants, arch)
+    tiles = [v.tile for v in variants if v.kernel in MATRIX - {"outer"} and v.tile[:3] == "128"]
+    has_them = arch in ("sm_90", "sm_100")
+    assert {"persistent" in tile for tile in tiles} == {has_them and candidate == 3}
+    assert {"descriptors" in tile for tile in tiles} == {has_them and candidate >= 3}
+
+
+def assert_fast(variants, arch):
     assert_fit(variants, arch)
     for variant in variants:
         assert variant.spilled == 0 or arch not in ("sm_80", "sm_90"), variant
+        assert variant.product or variant.kernel != "router_product", variant
         if variant.kernel in MATRIX:
             decoding = variant.tile.startswith("16x")  # Bound by memory, on any instruction.
             assert variant.product == PRODUCTS.get(arch, "mma.sync") or decoding, variant
             assert variant.product, variant
-            assert variant.buffers >= 2 or arch == "gfx942", variant
+            assert variant.buffers >= 2, variant
+
+
+@pytest.mark.parametrize(
+    "arch", ["sm_90", *(pytest.param(a, marks=pytest.mark.long) for a in ("sm_100", "sm_120"))]
+)
+def test_fp8_products_use_fp8_tensor_cores(call, arch):
+    kernels = MATRIX - {"outer"} | {"quantize_rows", "quantize_weights"}
+    variants = call(compiler.variation, arch, 24576, kernels, fp8=True)
+    assert {variant.kernel for variant in variants} == kernels
+    assert_fit(variants, arch)
+    for variant in (v for v in variants if v.kernel in MATRIX):
+        assert variant.product == PRODUCTS.get(arch, "mma.sync") + " FP8", variant
+        assert variant.buffers >= 2, variant
+        assert not variant.spilled, variant
+
+
+@pytest.mark.parametrize(
+    "options", [{"dropout": 0.1}, {"dtype": torch.float32, "tf32": True}], ids=str
+)
+@pytest.mark.parametrize("arch", ["sm_90", pytest.param("sm_80", marks=pytest.mark.long)])
+def test_dropout_and_tf32_do_not_spill(call, arch, options):
+    assert_fast(call(compiler.variation, arch, 24576, EPILOGUES, **options), arch)
+
+
+def test_a_width_of_1000_fits_in_shared_memory(call):
+    sizes = {"hidden": 1000, "width": 768}
+    assert_fit(call(compiler.variation, "sm_90", 24576, {"outer"}, sizes=sizes), "sm_90")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("hidden", "width"), [(1000, 768), (2048, 1000), (1001, 777), (72, 40)])
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_every_candidate_fits_at_widths_that_are_not_aligned(call, arch, hidden, width):
+    sizes = {"hidden": hidden, "width": width}
+    for candidate in range(CANDIDATES):
+        assert_fit(call(compiler.variation, arch, 24576, MATRIX, candidate, sizes), arch)
 
 
 def test_gpt_oss_layout_keeps_the_fast_path(call):
@@ -101,15 +161,17 @@ def test_packed_weights_are_unpacked_in_the_loop_of_a_tensor_core_product(call, 
         assert variant.buffers >= 2 or arch != "sm_90", variant
 
 
-@pytest.mark.parametrize("score", ["sigmoid", "sqrt_softplus"])
+@pytest.mark.parametrize(
+    "score", [pytest.param("sigmoid", marks=pytest.mark.long), "sqrt_softplus"]
+)
 def test_routing_in_groups_compiles(call, score):
-    assert [variant.spilled for variant in call(compiler.grouped_router, "sm_90", score)] == [0]
+    assert {variant.spilled for variant in call(compiler.grouped_router, "sm_90", score)} == {0}
 
 
 @pytest.mark.parametrize(("experts", "k"), [(8, 2), (128, 8), (2, 2)])
 def test_new_token_counts_add_at_most_one_variant_to_a_launch(call, experts, k):
     known, new = call(compiler.new_variants, experts, k, range(1, 65), range(65, 201))
-    assert 13 <= known <= 25
+    assert 21 <= known <= 35
     assert max(new.values(), default=0) <= 1
 
 
@@ -119,7 +181,7 @@ def test_large_token_counts_add_no_variant(call):
 
 def test_tuning_runs_once_whatever_the_token_count_and_is_kept_on_disk(call):
     steps = [(8000, ""), (9001, ""), (50000, "capturing"), (7000, "restarted")]
-    assert call(compiler.tuning, steps) == [(3, 4), (0, 4), (0, 4), (0, 4)]
+    assert call(compiler.tuning, steps) == [(5, 4), (0, 4), (0, 4), (0, 4)]
 
 
 def test_tuning_stays_off_when_asked_in_a_capture_and_for_small_loads(call):
@@ -144,3 +206,10 @@ def test_an_obstacle_names_its_reason(call):
     assert "float64" in obstacle(torch.device("cuda"), torch.float64)
     for target, *_ in ARCHITECTURES.values():
         assert call(compiler.obstacle, "cuda", target.arch) is None
+
+
+def test_without_a_c_compiler_auto_takes_torch_and_warns_once(call):
+    backends, warnings, error = call(compiler.without_a_c_compiler)
+    assert backends == ["moe_torch.ops.torch_backend"] * 2
+    assert len(warnings) == 1
+    assert all("Failed to find C compiler" in text for text in (*warnings, error))

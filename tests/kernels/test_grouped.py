@@ -7,7 +7,7 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from moe_torch.ops.triton_backend import grouped_outer, grouped_product, weight_gradients
+from moe_torch.ops.triton_backend import grouped_outer, grouped_product, launch, weight_gradients
 from moe_torch.ops.triton_backend.rows import Rows
 from moe_torch.ops.triton_backend.weight_gradients import outer, schedule
 from tests.kernels.cases import (
@@ -114,3 +114,13 @@ def test_counts_that_a_device_cannot_check_stay_inside_the_buffers(wild, meant):
     outers = [grouped_outer(rows, rows, counts_of(c)) for c in (wild, meant)]
     assert torch.equal(*products)
     assert torch.equal(*outers)
+
+
+def test_tf32_operands_are_rounded_to_the_nearest():
+    values = [1 + 3 * 2**-12, -1 - 3 * 2**-12, 1 + 2**-12, torch.inf, 0]
+    rows = torch.tensor(values, device=DEVICE)[:, None]
+    rows.view(torch.int32)[-1] = 0x7FFFFFFF  # A GPU's own NaN, which a carry would turn into -0.
+    with mock.patch.object(launch, "precision", return_value="tf32"):
+        got = grouped_product(rows, torch.ones(1, 1, 1, device=DEVICE), counts_of([5]), None)
+    expected = rows.new_tensor([1 + 2**-10, -1 - 2**-10, 1, torch.inf, torch.nan])
+    torch.testing.assert_close(got[:, 0], expected, rtol=0, atol=0, equal_nan=True)

@@ -96,7 +96,7 @@ def test_a_router_trains_and_counts_as_on_the_torch_backend(rules, twice):
         loss = with_aux_loss(weights.square().sum() / 100, gate)
         grads = torch.autograd.grad(loss, [x, gate.weight], create_graph=twice)
         if twice:
-            grads = torch.autograd.grad(grads[1].square().sum(), gate.weight)
+            grads = torch.autograd.grad(with_aux_loss(grads[1].square().sum(), gate), gate.weight)
         (stats,) = routing_stats(gate).values()
         results.append([weights, *grads, stats.counts, stats.dropped_share, stats.balance_loss])
     assert_close(*results)
@@ -113,7 +113,7 @@ def test_a_nan_reaches_the_loss():
 def test_a_step_takes_at_most_35_launches_and_a_token_6():
     from benchmarks.launches import count_launches
 
-    layer = SparseMLP(128, 128, 128, top_k=8, backend="triton", dtype=torch.bfloat16)
+    layer = SparseMLP(128, 128, 128, top_k_experts=8, backend="triton", dtype=torch.bfloat16)
     step = count_launches(layer, 8192, candidate=3)
     assert step.count("list_tiles") == 2
     assert 25 <= len(step) <= 35, step
