@@ -3,12 +3,13 @@ VENV ?= .venv
 WORKERS ?= 2
 BIN := $(VENV)/bin
 LOWEST := torch==2.11.0 triton==3.6.0 transformers==5.17.0 numpy==1.26.4 peft==0.20.0
+TRITONS ?= 3.6.0 3.8.0 3.9.0
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal --timeout 600
 
 # Packages install without bytecode, so the first import of each module must be able to write it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-long test-pretrained test-lowest test-install bench api gpu
+.PHONY: demo test lint test-long test-pretrained test-lowest test-tritons test-install bench api gpu
 
 demo: $(VENV)/ready
 	$(BIN)/moe-torch train
@@ -31,6 +32,13 @@ test-pretrained: $(VENV)/ready
 
 test-lowest:
 	$(MAKE) test VENV=.venv-lowest PINS="$(LOWEST)"
+
+# The kernels under the Triton that each other supported torch pins, and under the newest.
+test-tritons: $(VENV)/ready
+	for version in $(TRITONS); do \
+		$(BIN)/python -m pip install -q --no-deps --target build/triton-$$version triton==$$version \
+		&& PYTHONPATH=build/triton-$$version $(PYTEST) tests/kernels tests/ops/test_fp8.py || exit; \
+	done
 
 test-install: $(VENV)/ready
 	bash tools/test_install.sh $(BIN)/python

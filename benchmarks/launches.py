@@ -18,7 +18,15 @@ from moe_torch.ops.triton_backend import launch
 
 # These allocate, or describe the same memory anew. Any copy that they make shows inside them.
 NO_LAUNCH = {"empty", "empty_strided", "as_strided", "view", "_unsafe_view", "detach", "alias"}
-NO_LAUNCH |= {"to", "contiguous", "promote_types", "_reshape_alias", "new_empty", "reshape"}
+NO_LAUNCH |= {
+    "to",
+    "contiguous",
+    "promote_types",
+    "_reshape_alias",
+    "new_empty",
+    "empty_like",
+    "reshape",
+}
 NO_LAUNCH |= {"mT", "numpy_T", "permute", "transpose", "expand", "split_with_sizes"}
 
 
@@ -26,6 +34,8 @@ def count_launches(layer, tokens, candidate=0):
     """The names of our kernels, and of torch's operations that would be kernels."""
     x = torch.zeros(tokens, layer.gate.hidden_size, dtype=layer.experts.down_proj.dtype)
     x, dy, loss = x.requires_grad_(layer.training), x.detach().clone(), torch.ones(())
+
+    layer.zero_grad()
 
     def record(kernel, programs, *args, **options):
         if programs:
@@ -68,7 +78,7 @@ def _launches(event):
 
 
 if __name__ == "__main__":
-    layer = SparseMLP(128, 128, 128, top_k_experts=8, backend="triton", dtype=torch.bfloat16)
+    layer = SparseMLP(128, 128, 128, router_top_k=8, backend="triton", dtype=torch.bfloat16)
     for title, names in (
         ("Training", count_launches(layer, 8192)),
         ("Training with persistent tiles", count_launches(layer, 8192, 3)),

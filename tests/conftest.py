@@ -16,6 +16,9 @@ class Target(NamedTuple):
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 TARGETS = [Target("torch", device) for device in DEVICES]
+HAS_FP8 = (
+    "cuda" in DEVICES and not torch.version.hip and torch.cuda.get_device_capability() >= (8, 9)
+)
 
 if importlib.util.find_spec("triton") is not None:
     TARGETS.append(Target("triton", DEVICES[-1]))

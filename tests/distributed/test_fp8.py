@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from moe_torch import MLPExperts, Router, SparseMLP, set_expert_precision
 from moe_torch.distributed.traffic import Traffic
 from tests.distributed.models import EXACT, Setup, assert_same, backward, gradients, tokens
-from tests.distributed.ranks import on_ranks
+from tests.distributed.ranks import everyones, on_ranks
 
 
 def build(precision="fp8", dtype=torch.float64, width=256):
@@ -64,8 +64,8 @@ def test_half_of_the_exchanges_send_half_of_the_bytes():
             model(
                 torch.randn(400, 3, generator=torch.Generator().manual_seed(0)).bfloat16()
             ).sum().backward()
-        sent.append(traffic.sent.total())
-    assert 0.75 < sent[0] / sent[1] < 0.79
+        sent.append(sum(everyones(traffic.sent.total())))
+    assert 0.75 < sent[0] / sent[1] < 0.79, sent
 
 
 @on_ranks(2)

@@ -6,8 +6,21 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 from moe_torch import distributed as md
-from tests.distributed.models import Model, Setup, adamw, assert_same, tokens, train_step, weights
+from tests.conftest import HAS_FP8
+from tests.distributed import test_fp8
+from tests.distributed.models import (
+    Model,
+    Setup,
+    adamw,
+    assert_same,
+    backward,
+    gradients,
+    tokens,
+    train_step,
+    weights,
+)
 from tests.distributed.ranks import Pool
+from tests.gpu.test_layer import assert_near
 
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
 GPU = pytest.mark.skipif(
@@ -40,6 +53,28 @@ def one_rank(device, path):
 def test_one_rank_runs_every_collective_and_equals_the_plain_model(backend, on, tmp_path):
     with Pool(1, backend) as pool:
         pool.run(one_rank, device=on, path=tmp_path)
+
+
+def compiled_exchange(device):
+    has_fp8 = HAS_FP8 or device == "cpu"
+    for dispatcher, precision in [("alltoall", None), ("allgather", "fp8" if has_fp8 else None)]:
+        torch.compiler.reset()
+        expected, model = (test_fp8.build(precision, torch.float32).to(device) for _ in range(2))
+        Setup("ep1", dispatcher=dispatcher).parallelize(model)
+        model[1].compile(fullgraph=True)
+        for step in (0, 3):
+            x = tokens(step, 0, torch.float32).to(device)
+            found, wanted = ([backward(m, x), *gradients(m).values()] for m in (model, expected))
+            assert_near(found, wanted, 2e-2 if precision else 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("backend", "on"),
+    [pytest.param("gloo", "cpu", marks=pytest.mark.long), pytest.param("nccl", "cuda", marks=GPU)],
+)
+def test_the_exchange_compiles_with_inductor(backend, on):
+    with Pool(1, backend) as pool:
+        pool.run(compiled_exchange, device=on)
 
 
 def slow_shared_expert():

@@ -21,7 +21,7 @@ from moe_torch.distributed import data_parallel, fully_sharded
 from tests.distributed import fake_accelerator
 from tests.distributed.fake_accelerator import DEVICE
 from tests.distributed.models import Model, Setup, backward, tokens
-from tests.distributed.ranks import Pool, everyones, on_ranks
+from tests.distributed.ranks import Pool, everyones, mesh_of, on_ranks
 
 
 class Recorder(internals.TorchDispatchMode):
@@ -152,6 +152,41 @@ def test_lenders_borrowers_and_idle_ranks_keep_that_order():
     with Recorder() as recorder:
         backward(model, tokens(1, dist.get_rank())[:1])
     assert_one_order(everyones(recorder.calls))
+
+
+@on_ranks(4)
+def test_fsdp_gathers_the_experts_before_the_exchange_in_both_passes():
+    model = Setup("dp2 ep2", "fsdp").apply(Model(depth=2), reshard_after_forward=True)
+    for _ in range(2):
+        with Recorder() as recorder:
+            backward(model, tokens(0, dist.get_rank()))
+    replicas = tuple(dist.get_process_group_ranks(mesh_of(dp=2, ep=2).get_group("dp")))
+    steps = [
+        "exchange" if "all_to_all" in name else "gather"
+        for name, ranks, _ in recorder.calls
+        if "all_to_all" in name or ("allgather" in name and ranks == replicas)
+    ]
+    # Each layer has 5 exchanges in forward, with its header and its indices, and 3 in backward.
+    gathered = [steps[:i].count("gather") for i, step in enumerate(steps) if step == "exchange"]
+    needed = [1] * 5 + [2] * 5 + [3] * 3 + [4] * 3
+    assert all(done >= least for done, least in zip(gathered, needed, strict=True)), steps
+    assert steps.count("gather") == 4
+
+
+def compile_after_assignment():
+    fake_accelerator.register()
+    with torch.device("meta"):
+        model = SparseMLP(8, 8, 8)
+    with fake_accelerator.fake_tensors():
+        state = {k: torch.empty_like(v, device=DEVICE) for k, v in model.state_dict().items()}
+        model.load_state_dict(state, assign=True)
+        y = torch.compile(model, backend="eager", fullgraph=True)(torch.empty(5, 8, device=DEVICE))
+    return y.device.type
+
+
+def test_a_layer_whose_weights_were_assigned_on_a_device_compiles():
+    with Pool(1) as pool:
+        assert pool.run(compile_after_assignment)[0][1] == DEVICE
 
 
 class SomeImages(nn.Module):

@@ -35,7 +35,7 @@ def train(layer, x, forward=None):
     x = x.detach().requires_grad_()
     y = (layer if forward is None else forward)(x)
     with_aux_loss(y.float().square().sum(), layer).backward()
-    return [y.detach(), x.grad, *(p.grad for p in layer.parameters())]
+    return [y.detach(), x.grad, *(p.grad for p in layer.parameters() if p.requires_grad)]
 
 
 def assert_same(got, expected):
@@ -168,3 +168,10 @@ def test_one_compiled_graph_trains_at_every_token_count(router):
             got = train(layer, x, compiled)
         assert_near(got, train(twin, x), 1e-4)
     assert_same(*([s.counts for s in routing_stats(model).values()] for model in (layer, twin)))
+
+
+def test_weights_that_were_assigned_on_the_device_compile():
+    torch.compiler.reset()
+    layer, twin, x = build(device="meta"), build(), tokens(300)
+    layer.load_state_dict(copy.deepcopy(twin.state_dict()), assign=True)
+    assert_near(train(layer, x, torch.compile(layer, fullgraph=True)), train(twin, x))

@@ -14,9 +14,17 @@ from moe_torch.ops.mlp import run_experts
 from moe_torch.ops.projection import Projection
 from moe_torch.ops.spec import Spec
 from tests import fp8_reference, reference
+from tests.conftest import HAS_FP8
 from tests.ops.cases import assert_near, problem, run
 
 FACTORS = {"a_in": (4, 256), "b_of_in": (256, 4), "a_out": (4, 128), "b_of_out": (256, 4)}
+
+
+@pytest.fixture
+def target(target):
+    if target == ("triton", "cuda") and not HAS_FP8:
+        pytest.skip("needs FP8 tensor cores")
+    return target
 
 
 def ours(x, routing, w_in, w_out, b_in=None, b_out=None, **rest):
@@ -103,7 +111,7 @@ def test_outputs_and_gradients_follow_the_definition(target, dtype, shape, optio
 
 
 def test_the_definition_is_a_few_percent_from_exact():
-    leaves, indices = small()
+    leaves, indices = small(60)
     exact = run(reference.expert_mlp, leaves, indices, torch.float64)
     for name, value in run(defined, leaves, indices, torch.float64).items():
         assert 0.02 < (value - exact[name]).norm() / exact[name].norm() < 0.12, name

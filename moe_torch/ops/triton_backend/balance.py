@@ -47,6 +47,7 @@ def measure(
         BALANCE=balance_coef is not None,
         Z=z_coef is not None,
         CHUNKS=2 * step,
+        num_warps=8,
         EXPERTS=lanes,
     )
     return loss, slots, values, slopes

@@ -71,5 +71,6 @@ def differentiate(
         NORMALIZE=normalize,
         TOKENS=tokens,
         EXPERTS=lanes,
+        num_warps=8,
     )
     return out
