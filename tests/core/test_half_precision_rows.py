@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from moe_core import combine, permute, route, sort_by_expert
+from moe_core.rows import _spread, gather_rows, sum_rows
 
 TOKENS, HIDDEN = 4096, 1024
 
@@ -39,3 +40,20 @@ def test_values_gradients_and_tangents_are_rounded_once(problem):
     )
     assert torch.equal(torch.func.jvp(lambda x: permute(x, permutation), (x,), (x,))[1], rows)
     assert torch.equal(torch.vmap(lambda x: permute(x, permutation))(x[None])[0], rows)
+
+
+def test_off_the_cpu_no_row_takes_the_additions_of_many_empty_slots():
+    class Elsewhere(torch.Tensor):
+        is_cpu = False
+
+    target = torch.tensor([2, 0, 2] + [3] * 997)
+    spread, spare = _spread(target.as_subclass(Elsewhere), 3)
+    assert spread[:3].tolist() == [2, 0, 2]
+    assert 3 <= spread[3:].min() <= spread.max() < 3 + spare
+    assert spread.bincount().max() <= 32
+    x = torch.randn(3, 2).as_subclass(Elsewhere).requires_grad_()
+    rows = gather_rows(x, target.as_subclass(Elsewhere))
+    assert not rows[3:].any()
+    total = sum_rows(rows + 1, target.as_subclass(Elsewhere), 3)
+    assert torch.equal(total, (x + 1) * torch.tensor([[1], [0], [2]]))
+    assert torch.autograd.grad(rows.sum(), x)[0][:, 0].tolist() == [1, 0, 2]

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -177,8 +178,8 @@ def compile_after_assignment():
     fake_accelerator.register()
     with torch.device("meta"):
         model = SparseMLP(8, 8, 8)
-    with fake_accelerator.fake_tensors():
-        state = {k: torch.empty_like(v, device=DEVICE) for k, v in model.state_dict().items()}
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        state = {k: torch.empty(v.shape, device=DEVICE) for k, v in model.state_dict().items()}
         model.load_state_dict(state, assign=True)
         y = torch.compile(model, backend="eager", fullgraph=True)(torch.empty(5, 8, device=DEVICE))
     return y.device.type

@@ -114,6 +114,7 @@ def test_a_step_takes_at_most_35_launches_and_a_token_6():
     from benchmarks.launches import count_launches
 
     layer = SparseMLP(128, 128, 128, router_top_k=8, backend="triton", dtype=torch.bfloat16)
+    torch.use_deterministic_algorithms(False)  # It fills all fresh memory.
     step = count_launches(layer, 8192, candidate=3)
     assert step.count("list_tiles") == 2
     assert 25 <= len(step) <= 35, step

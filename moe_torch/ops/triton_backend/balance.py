@@ -35,6 +35,7 @@ def measure(
         *(None if kept is None else kept.contiguous(), counts, sums),
         *(num_tokens, num_experts, chosen.shape[-1], chunk),
         SCORE=score,
+        num_warps=8,
         **sizes,
     )
     slots, values = counts.new_empty(4, num_experts, dtype=torch.int64), logits.new_empty(3)
