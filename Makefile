@@ -34,9 +34,11 @@ test-lowest:
 	$(MAKE) test VENV=.venv-lowest PINS="$(LOWEST)"
 
 # The kernels under the Triton that each other supported torch pins, and under the newest.
+# The interpreter of 3.6 needs an older NumPy.
 test-tritons: $(VENV)/ready
 	for version in $(TRITONS); do \
-		$(BIN)/python -m pip install -q --no-deps --target build/triton-$$version triton==$$version \
+		$(BIN)/python -m pip install -q --no-deps --target build/triton-$$version \
+			triton==$$version "numpy<2.4" \
 		&& PYTHONPATH=build/triton-$$version $(PYTEST) tests/kernels tests/ops/test_fp8.py || exit; \
 	done
 

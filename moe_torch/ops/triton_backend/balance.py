@@ -35,7 +35,7 @@ def measure(
         *(None if kept is None else kept.contiguous(), counts, sums),
         *(num_tokens, num_experts, chosen.shape[-1], chunk),
         SCORE=score,
-        num_warps=8,
+        **launch.all_registers(logits.device),
         **sizes,
     )
     slots, values = counts.new_empty(4, num_experts, dtype=torch.int64), logits.new_empty(3)
@@ -48,7 +48,7 @@ def measure(
         BALANCE=balance_coef is not None,
         Z=z_coef is not None,
         CHUNKS=2 * step,
-        num_warps=8,
+        **launch.all_registers(logits.device),
         EXPERTS=lanes,
     )
     return loss, slots, values, slopes

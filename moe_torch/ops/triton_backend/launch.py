@@ -38,6 +38,11 @@ def machine(device: torch.device) -> Machine:
     return Machine(10 * properties.major + properties.minor, properties.multi_processor_count)
 
 
+def all_registers(device: torch.device) -> dict[str, int]:
+    """Launch options. Given no limit, ptxas spills a few bytes to fit in one more program."""
+    return {"maxnreg": 255} if isinstance(machine(device).arch, int) else {}
+
+
 def precision(x: Tensor) -> str:
     """How fp32 is multiplied: as ``torch.set_float32_matmul_precision`` says, on NVIDIA's GPUs."""
     if x.dtype != torch.float32 or torch.version.hip:

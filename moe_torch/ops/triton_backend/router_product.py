@@ -55,5 +55,6 @@ def _launch(
         *(rows, right, launch.as_bytes(mask), out, rows.shape[0], piece),
         *(rows.shape[1], right.shape[1], *rows.stride(), *right.stride()),
         OVER_TOKENS=sums_tokens,
+        **launch.all_registers(rows.device),
         **dict(zip(("BLOCK_M", "BLOCK_N", "BLOCK_K"), tile, strict=True)),
     )

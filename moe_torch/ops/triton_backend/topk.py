@@ -71,6 +71,6 @@ def differentiate(
         NORMALIZE=normalize,
         TOKENS=tokens,
         EXPERTS=lanes,
-        num_warps=8,
+        **launch.all_registers(grad.device),
     )
     return out
