@@ -219,6 +219,7 @@ def traffic(shape, launches):
     once = again = 0
     for call in launches:
         tensors = {name: t for name, t in call.arguments.items() if torch.is_tensor(t)}
+        tensors.pop("tail", None)  # Another name of a result.
         if call.kernel.__name__ == "add_pieces":
             continue
         if call.kernel.__name__ == "outer":
@@ -261,9 +262,9 @@ def main():
     if launch.INTERPRETED:
         parser.error("TRITON_INTERPRET is set, so nothing would be compiled; unset it")
 
-    def launches(arch, name, candidate=0):
+    def launches(arch, name, candidate=0, fp8=False):
         with recording(arch, candidate) as calls:
-            step(SHAPES[name], train=name != "decode")
+            step(SHAPES[name], train=name != "decode", fp8=fp8)
         return calls
 
     print(f"Triton {triton.__version__}, bf16, gated SiLU\n")
@@ -271,7 +272,10 @@ def main():
     for arch, candidate, name in itertools.product(
         args.arch, range(CANDIDATES if args.candidates else 1), args.shape
     ):
-        for call in launches(arch, name, candidate):
+        calls = launches(arch, name, candidate)
+        if arch in ("sm_90", "sm_100") and name == "qwen3-32k" and not candidate:
+            calls += launches(arch, name, fp8=True)
+        for call in calls:
             variant = resources(arch, call)
             found.setdefault((arch, *variant[:4]), []).append(variant[4:])
     rows = [(*key, *map(round, map(max, zip(*sizes, strict=True)))) for key, sizes in found.items()]
