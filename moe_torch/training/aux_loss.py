@@ -16,7 +16,8 @@ def with_aux_loss(loss: Tensor, model: nn.Module) -> Tensor:
     """Return ``loss``, unchanged in value, with a backward that also trains the routers' losses.
 
     Whatever multiplies the result, such as accumulation or a gradient scaler, multiplies those
-    losses too, so call this first. It covers the forwards that ``loss`` depends on, so a sum of
+    losses too. So pass a microbatch's mean loss, and scale the result; a loss that is summed over
+    tokens must become a mean first. It covers the forwards that ``loss`` depends on, so a sum of
     results equals their separate backward passes. The losses' values appear in ``routing_stats``.
     With a compiled model, call it outside the compiled function.
 

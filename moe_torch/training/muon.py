@@ -11,11 +11,11 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from moe_core import checks
-from moe_torch import internals
 from moe_torch.layers.dispatch import Dim
 from moe_torch.layers.experts import MLPExperts
 from moe_torch.layers.grouped_linear import GroupedLinear
 from moe_torch.layers.initialization import is_dtensor, local_part
+from moe_torch.ops.torch_backend.blas import has_instructions
 
 _BATCH_ELEMENTS = 2**26  # Bounds the scratch memory of a step.
 # By adjust_lr_fn, the factor on the learning rate of a matrix of these outputs and inputs.
@@ -200,7 +200,7 @@ def _orthogonalized(matrices: Tensor, group: dict[str, Any]) -> Tensor:
     x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=group["eps"])
     x = x.mT if is_tall else x
     # The same sums, where a CPU would take a hundred times as long in bf16.
-    dtype = torch.float32 if x.is_cpu and not internals.onednn_multiplies(x.dtype) else x.dtype
+    dtype = torch.float32 if x.is_cpu and not has_instructions(x.dtype) else x.dtype
     for _ in range(group["ns_steps"]):
         x = x.to(dtype)
         gram = torch.bmm(x, x.mT).bfloat16().to(dtype)

@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
                 case = Case(shape, routing == "skewed", args.backend, device, DTYPES[dtype])
                 counts = args.tokens or ([shape.tokens] if training else INFERENCE_TOKENS)
                 rows += [_ROWS[table](case, routing, tokens, args.repeats) for tokens in counts]
-            report.print_rows(rows, training, DTYPES[dtype], console)
+            report.print_rows(rows, training, DTYPES[dtype], machine["device"], console)
             results[table] = [
                 vars(row) | {"shape": row.shape._asdict(), "peer": row.peer} for row in rows
             ]

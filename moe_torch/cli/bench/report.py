@@ -14,6 +14,7 @@ from rich.table import Table
 
 from moe_torch.cli.bench.cases import DENSE, LIGER, OURS
 from moe_torch.cli.bench.runs import Row
+from moe_torch.ops.torch_backend import blas
 
 
 def describe_machine(device: torch.device) -> dict[str, Any]:
@@ -23,7 +24,9 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
     elif (path := Path("/proc/cpuinfo")).exists():
         info = path.read_text()
         machine["device"] = [*re.findall(r"model name\s*: (.*)", info), machine["device"]][0]
-        machine["bf16 instructions"] = "bf16" in info
+    if device.type == "cpu":  # As torch uses it, within any limits that the environment sets.
+        machine["instructions"] = torch.backends.cpu.get_cpu_capability()
+        machine["bf16 instructions"] = blas.has_instructions(torch.bfloat16)
     machine["threads"] = torch.get_num_threads()
     for package in ("torch", "triton", "transformers", "liger-kernel"):
         for found in importlib.metadata.distributions(name=package):
@@ -31,17 +34,28 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
     return machine
 
 
-def print_rows(rows: list[Row], training: bool, dtype: torch.dtype, console: Console) -> None:
-    """Print speed, and for training memory."""
+def print_rows(
+    rows: list[Row], training: bool, dtype: torch.dtype, device: str, console: Console
+) -> None:
+    """Print speed, and for training memory. ``device`` is the processor's name."""
     others = [name for name in (DENSE, LIGER) if any(name in row.seconds for row in rows)]
     title = "Forward plus backward" if training else "Inference"
-    headers = ["ms", "TFLOP/s", "peer", "vs peer", *(f"vs {name}" for name in others)]
-    table = _table(f"{title}: our speed as a multiple of the other's", headers)
+    headers = [
+        "ms",
+        "TFLOP/s",
+        *["of limit"] * training,
+        "peer",
+        "vs peer",
+        *(f"vs {name}" for name in others),
+    ]
+    table = _table(f"{title} on {device}: our speed as a multiple of the other's", headers)
     for row in rows:
         time = row.seconds[OURS]
         rate = row.shape.forward_flops * (3 if training else 1) / time / 1e12
         speeds = (_ratio(row.speed(name)) for name in (row.peer, *others))
-        table.add_row(*_label(row), f"{time * 1e3:.2f}", f"{rate:.3f}", row.peer or "-", *speeds)
+        shares = [f"{rate * 1e12 / row.limit:.2f}"] if row.limit else []
+        cells = (f"{time * 1e3:.2f}", f"{rate:.3f}", *shares, row.peer or "-")
+        table.add_row(*_label(row), *cells, *speeds)
     if ratios := [ratio for row in rows if (ratio := row.speed(row.peer))]:
         mean = statistics.geometric_mean(ratios)
         table.caption = f"vs peer: geometric mean {mean:.2f}x, least {min(ratios):.2f}x"

@@ -1,7 +1,7 @@
 """One row of the benchmark: check that the layers agree, then measure them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_core import expert_counts, load_stats
-from moe_torch.cli.bench import measure
+from moe_torch.cli.bench import limit, measure
 from moe_torch.cli.bench.cases import DENSE, LIGER, OURS, Case, Shape
 
 # Of the error's norm, relative to the result's.
@@ -32,6 +32,7 @@ class Row:
     seconds: dict[str, float] = field(default_factory=dict)
     saved_bytes: dict[str, int] = field(default_factory=dict)
     peak_bytes: dict[str, int] = field(default_factory=dict)
+    limit: float | None = None  # FLOP/s of one large product, timed in turn with a training step.
 
     @property
     def peer(self) -> str | None:
@@ -58,7 +59,10 @@ def training_row(case: Case, routing: str, tokens: int, repeats: int) -> Row:
         y, *grads = step(layer, dy * agreed)
         return [y * agreed, *grads]
 
-    _check_and_time(row, layers, comparable, step, repeats, x.device)
+    flops, products = limit.products(3 * row.shape.forward_flops, x.device, x.dtype)
+    _check_and_time(row, layers, comparable, step, repeats, x.device, products)
+    row.limit = flops / min(row.seconds.pop(name) for name in products)
+    del products
     for name, layer in layers.items():
         if name in (OURS, DENSE, LIGER, row.peer):
             row.saved_bytes[name] = measure.saved_bytes(partial(layer, x), layer.parameters())
@@ -114,6 +118,7 @@ def _check_and_time(
     timed: Callable[[nn.Module], object],
     repeats: int,
     device: torch.device,
+    beside: Mapping[str, Callable[[], object]] | None = None,
 ) -> None:
     expected, close = comparable(layers[OURS]), {}
     for name, layer in layers.items():
@@ -132,4 +137,4 @@ def _check_and_time(
             close[name] = partial(timed, layer)
         row.seconds[name] = time
     del expected
-    row.seconds |= measure.interleaved(close, repeats, device)
+    row.seconds |= measure.interleaved({**close, **(beside or {})}, repeats, device)

@@ -132,10 +132,15 @@ def _is_dense(weight: Tensor) -> bool:
 
 def _is_widened(rows: Tensor) -> bool:
     """Without instructions for a 16-bit type, torch's products are 8 to 100 times slower in it."""
-    return _is_half_on_cpu(rows) and not _has_instructions(rows.dtype)
+    return _is_half_on_cpu(rows) and not has_instructions(rows.dtype)
 
 
-_has_instructions = functools.cache(onednn_multiplies)
+@functools.cache
+def has_instructions(dtype: torch.dtype) -> bool:
+    """With plain AVX-512, oneDNN takes bf16 too, but emulates it at a fraction of fp32's speed."""
+    cpu = torch.cpu.get_capabilities()
+    emulated = cpu.get("avx512_f") and not (cpu.get("avx512_bf16") or cpu.get("amx_bf16"))
+    return onednn_multiplies(dtype) and not emulated
 
 
 def _suits_dot_products(rows: Tensor, weight: Tensor) -> bool:
