@@ -5,6 +5,7 @@ import torch
 
 from moe_torch import MLPExperts
 from moe_torch.cli import main
+from moe_torch.cli.bench import limit
 
 pytest.importorskip("transformers")
 
@@ -64,3 +65,10 @@ def test_ranks_that_do_not_divide_the_experts_are_refused_before_any_table(tmp_p
     out, err = capsys.readouterr()
     assert "--ranks 3 must be 2 or more, and divide the 8 experts" in err
     assert not out
+
+
+def test_the_limit_is_a_product_no_larger_than_the_step():
+    flops, calls = limit.products(2 * 10**3 + 700, torch.device("cpu"), torch.bfloat16)
+    assert flops == 2 * 10**3
+    assert {call().shape for call in calls.values()} == {(10, 10)}
+    assert "fp32" in calls

@@ -12,11 +12,13 @@ from tests.ops.cases import compare, problem
 CPU = Target("torch", "cpu")
 
 
-@pytest.fixture(params=[False, True], ids=["blas", "onednn"])
+@pytest.fixture(params=[False, True], ids=["blas-widened", "onednn-narrow"])
 def small_blocks(request, monkeypatch):
     if request.param and not torch.backends.mkldnn.is_available():
         pytest.skip("this torch has no oneDNN")
     monkeypatch.setattr(blas, "onednn_beats_blas", lambda: request.param)
+    # Either way of multiplying 16-bit types runs on any CPU.
+    monkeypatch.setattr(blas, "has_instructions", lambda dtype: request.param)
     for module, name, value in [
         (blas, "_ONEDNN_WORK", 1),
         (blas, "_PANEL", 1),
