@@ -143,6 +143,37 @@ def tuning(steps):
     return results
 
 
+def tuned_launches():
+    """What tuning times in a whole step, and what each candidate launches once it has won."""
+
+    def summary(kernel, arguments):
+        simple = (int, str, type(None))
+        found = {k: v if isinstance(v, simple) else type(v).__name__ for k, v in arguments.items()}
+        found |= {k: tuple(v.block_shape) for k, v in arguments.items() if hasattr(v, "padding")}
+        ignored = ("grid", "warmup", *launch.COMPILER_OPTIONS)
+        return kernel.__name__, frozenset(i for i in found.items() if i[0] not in ignored)
+
+    launched = set()
+    for candidate in range(report.CANDIDATES):
+        with report.recording("sm_90", candidate) as calls:
+            report.step(SHAPES["qwen3-32k"])
+        launched |= {summary(c.kernel, c.arguments | c.options) for c in calls}
+
+    driver = report.StandInDriver("sm_90", "sm_90")
+    driver.get_benchmarker = lambda: lambda call, quantiles: (call(), [1.0] * 3)[1]
+    triton.runtime.driver.set_active(driver)
+    launch._winners.clear()
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        mock.patch.dict(os.environ, TRITON_CACHE_DIR=cache, MOE_TORCH_TUNE="1"),
+        mock.patch.object(triton.JITFunction, "run", autospec=True) as run,
+        mock.patch.object(launch, "machine", return_value=launch.Machine(90, 132)),
+    ):
+        report.step(SHAPES["qwen3-32k"])
+    timed = {summary(c.args[0], c.kwargs) for c in run.call_args_list if len(c.args) == 1}
+    return timed, {each for each in launched if "BLOCK_K" in dict(each[1])}
+
+
 def obstacle(device, arch=None):
     support._driver_fault.cache_clear()
     triton.runtime.driver.set_active(report.StandInDriver("sm_90", 0))

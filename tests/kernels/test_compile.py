@@ -111,6 +111,20 @@ def test_every_candidate_fits_at_widths_that_are_not_aligned(call, arch, hidden,
         assert_fit(call(compiler.variation, arch, 24576, MATRIX, candidate, sizes), arch)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("candidate", [3, 4])
+@pytest.mark.parametrize("arch", ["sm_90", "sm_100"])
+@pytest.mark.parametrize(
+    "options",
+    [{"rank": 8}, {"interleaved": True, "transposed": True, "bias": True}, {"dropout": 0.1}],
+    ids=str,
+)
+def test_persistent_tiles_and_descriptors_compile_with_each_option(call, options, arch, candidate):
+    assert_fit(
+        call(compiler.variation, arch, 24576, MATRIX - {"outer"}, candidate, **options), arch
+    )
+
+
 def test_gpt_oss_layout_keeps_the_fast_path(call):
     options = {"activation": ClampedSwiGLU(), "interleaved": True, "transposed": True, "bias": True}
     variants = call(compiler.variation, "sm_90", 24576, EPILOGUES, **options)
@@ -187,6 +201,12 @@ def test_tuning_runs_once_whatever_the_token_count_and_is_kept_on_disk(call):
 def test_tuning_stays_off_when_asked_in_a_capture_and_for_small_loads(call):
     steps = [(8000, "off"), (8000, "deterministic"), (8000, "capturing"), (1000, "")]
     assert call(compiler.tuning, steps) == [(0, 8)] * 4
+
+
+def test_tuning_times_the_very_launches_that_it_chooses_among(call):
+    timed, launched = call(compiler.tuned_launches)
+    assert len(timed) > 20
+    assert timed == launched
 
 
 def test_a_misspelt_tuning_switch_is_refused(monkeypatch):

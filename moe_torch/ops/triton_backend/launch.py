@@ -111,9 +111,9 @@ def _tune(
     configs = [_config(tile, indirect, "PERSISTENT" in kernel.arg_names) for tile in tiles]
 
     def tile_of(arguments: dict[str, Any]) -> Tile:
-        """One with these blocks and flags, which is all that an argument can depend on."""
-        pairs = zip(tiles, configs, strict=True)
-        return next(t for t, c in pairs if all(arguments[k] == v for k, v in c.kwargs.items()))
+        """A grid is not told the warps and stages, on which it does not depend."""
+        pairs = ((t, c.all_kwargs().items()) for t, c in zip(tiles, configs, strict=True))
+        return next(t for t, items in pairs if all(arguments.get(k, v) == v for k, v in items))
 
     def maker(value: ByTile) -> Callable[[dict[str, Any]], Any]:
         make = functools.cache(value.make)  # Or the timer would wait for the host.
