@@ -304,3 +304,7 @@ def _plain_class(mlp: nn.Module) -> type[nn.Module] | None:
     """
     is_plain = stock_name(mlp) and set(type(mlp).forward.__code__.co_names) == _PLAIN_MLP
     return type(mlp) if is_plain else None
+
+
+def converted_blocks(model: nn.Module) -> dict[str, ConvertedBlock]:
+    return {name: m for name, m in model.named_modules() if isinstance(m, ConvertedBlock)}

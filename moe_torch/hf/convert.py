@@ -11,7 +11,7 @@ from torch import nn
 from moe_core import checks
 from moe_torch import internals
 from moe_torch.hf import padding, private_api, structure
-from moe_torch.hf.block import ConvertedBlock
+from moe_torch.hf.block import ConvertedBlock, converted_blocks
 from moe_torch.hf.copies import rewrapped, share_members
 from moe_torch.hf.experts import share_experts
 from moe_torch.hf.families import Family, check_honoured
@@ -209,7 +209,7 @@ def _connect(model: nn.Module) -> None:
         if hasattr(type(module), "save_pretrained")
         and hasattr(module, "base_model_prefix")
         and not type(module).__module__.startswith("peft.")  # It saves adapters, not the model.
-        and _blocks(module)
+        and converted_blocks(module)
     ]
     for owner in owners:
         vars(owner)["save_pretrained"] = GuardedSave(owner)
@@ -217,17 +217,13 @@ def _connect(model: nn.Module) -> None:
         stacks = {
             name: blocks
             for name, child in owner.named_children()
-            if isinstance(child, nn.ModuleList) and (blocks := _blocks(child))
+            if isinstance(child, nn.ModuleList) and (blocks := converted_blocks(child))
         }
         if stacks:
             outer = [o for o in owners if o.config is not owner.config and owner in o.modules()]
             carrier = padding.connect(owner, tuple(stacks), outer)
-            for block in (block for blocks in stacks.values() for block in blocks):
+            for block in (block for blocks in stacks.values() for block in blocks.values()):
                 block._carrier = carrier
-
-
-def _blocks(module: nn.Module) -> list[ConvertedBlock]:
-    return [inner for inner in module.modules() if isinstance(inner, ConvertedBlock)]
 
 
 def _init_weights(model: Any, module: nn.Module) -> None:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from moe_torch.hf import private_api
-from moe_torch.hf.block import ConvertedBlock
+from moe_torch.hf.block import ConvertedBlock, converted_blocks
 from moe_torch.hf.folders.writing import Writer
 from moe_torch.layers.initialization import is_dtensor
 
@@ -50,7 +50,7 @@ def save_pretrained(
             "its adapter by itself, and merge_and_unload() gives a model to save here"
         )
     if not allow_stock_mismatch:
-        for name, block in _blocks(model):
+        for name, block in converted_blocks(model).items():
             if block._stacked.adapter is not None:
                 raise ValueError(
                     f"{name} has LoRA adapters, which stock transformers would ignore; call "
@@ -65,15 +65,19 @@ def write_model(
 ) -> None:
     """``save_pretrained``, whatever the routing and the adapters are."""
     is_peft = not hasattr(type(model), "base_model_prefix")
-    own = {name: b._stacked for name, b in _blocks(model) if b._stacked._is_packed}
+    own = {name: b._stacked for name, b in converted_blocks(model).items() if b._stacked._is_packed}
     is_gathered = kwargs.get("state_dict") is not None and not own
     is_sharded = not is_gathered and any(
-        is_dtensor(b._stacked.down_proj) for _, b in _blocks(model)
+        is_dtensor(b._stacked.down_proj) for b in converted_blocks(model).values()
     )
     if is_peft or private_api.saves_only_adapters(model) or not (own or is_sharded):
         type(model).save_pretrained(model, path, **kwargs)
         return
-    own = {name: block._stacked for name, block in _blocks(model)} if is_sharded else own
+    own = (
+        {name: block._stacked for name, block in converted_blocks(model).items()}
+        if is_sharded
+        else own
+    )
     for name, experts in own.items():
         if model.get_submodule(name).experts is not experts:
             raise ValueError(f"{name} has PEFT's adapters; merge or unload them, or let PEFT save")
@@ -124,7 +128,7 @@ def check_stock_routing(
     model: nn.Module, *, with_buffers: bool, way_out: str = _SAVE_ANYWAY
 ) -> None:
     """Raise if stock transformers would route differently, given the saved buffers or not."""
-    for name, block in _blocks(model):
+    for name, block in converted_blocks(model).items():
         rules = block._policy.rules
         lost = rules.bias_rate is not None and (block._has_foreign_bias or not with_buffers)
         causes = {
@@ -173,7 +177,3 @@ def read_tensors(file: Path) -> dict[str, Tensor]:
             "upgrade moe-torch"
         )
     return tensors
-
-
-def _blocks(model: nn.Module) -> list[tuple[str, ConvertedBlock]]:
-    return [(n, m) for n, m in model.named_modules() if isinstance(m, ConvertedBlock)]

@@ -68,7 +68,7 @@ def test_ranks_that_do_not_divide_the_experts_are_refused_before_any_table(tmp_p
 
 
 def test_the_limit_is_a_product_no_larger_than_the_step():
-    flops, calls = limit.products(2 * 10**3 + 700, torch.device("cpu"), torch.bfloat16)
+    flops, calls = limit.products(2 * 10**3 + 100, torch.device("cpu"), torch.bfloat16)
     assert flops == 2 * 10**3
     assert {call().shape for call in calls.values()} == {(10, 10)}
     assert "fp32" in calls

@@ -13,8 +13,13 @@ def run(*flags):
     return check.run(parser.parse_args(flags))
 
 
-def test_a_sound_backend_passes(target, capsys):
-    assert run("--device", target.device, "--backend", target.backend, "--repeats", "1") == 0
+@pytest.mark.parametrize(
+    "dtype",
+    ["bfloat16", *(pytest.param(d, marks=pytest.mark.long) for d in ("float32", "float16"))],
+)
+def test_a_sound_backend_passes(target, dtype, capsys):
+    flags = ("--device", target.device, "--backend", target.backend, "--dtype", dtype)
+    assert run(*flags, "--repeats", "1") == 0
     out = capsys.readouterr().out
     assert f"torch {torch.__version__}" in out
     assert "PASSED: all" in out.splitlines()[-1]

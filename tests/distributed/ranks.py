@@ -7,6 +7,7 @@ import importlib
 import multiprocessing
 import os
 import pickle
+import signal
 import tempfile
 import time
 import traceback
@@ -42,6 +43,7 @@ class Pool:
     def run(self, function, *, until_error=True, **kwargs):
         """Each rank's ``(outcome, value)``, where outcome is "returned", "raised" or "died"."""
         job = pickle.dumps((function.__module__, function.__name__, kwargs))
+        self.signal(signal.SIGCONT)
         for pipe in self.pipes:
             pipe.send_bytes(job)
         results, deadline = {}, time.monotonic() + TIMEOUT
@@ -57,6 +59,11 @@ class Pool:
                 if until_error and results[rank][0] != "returned":
                     pytest.fail(f"rank {rank} {' '.join(results[rank])}", pytrace=False)
         return [results[rank] for rank in sorted(results)]
+
+    def signal(self, number):
+        for process in self.processes:
+            if process.is_alive():
+                os.kill(process.pid, number)
 
     def close(self):
         for process in self.processes:
@@ -76,7 +83,10 @@ def run(size, function, /, **kwargs):
     if size not in _POOLS:
         _POOLS[size] = Pool(size)
     try:
-        return [value for _, value in _POOLS[size].run(function, **kwargs)]
+        results = _POOLS[size].run(function, **kwargs)
+        # gloo polls in a thread for each group, so idle pools would take half of a core.
+        _POOLS[size].signal(signal.SIGSTOP)
+        return [value for _, value in results]
     except BaseException:
         _POOLS.pop(size).close()
         raise

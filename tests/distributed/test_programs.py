@@ -28,6 +28,7 @@ def resume_example(path):
     return output.getvalue()
 
 
+@pytest.mark.long
 def test_the_example_learns_under_torchrun_and_resumes_on_more_ranks(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

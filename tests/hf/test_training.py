@@ -155,6 +155,7 @@ def test_training_uses_the_experts_of_a_padded_rollout(checkpointing):
         assert torch.equal(counts[name], indices[indices >= 0].bincount(minlength=5))
 
 
+@pytest.mark.long
 def test_a_checkpointed_model_compiles_to_one_graph_that_sees_each_mask():
     # Most families' own attention changes state, which a compiled checkpoint forbids.
     plain, model = (training("deepseek_v2", c, balance_coef=0.5) for c in CHECKPOINTING[:2])

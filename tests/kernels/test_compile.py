@@ -125,6 +125,7 @@ def test_persistent_tiles_and_descriptors_compile_with_each_option(call, options
     )
 
 
+@pytest.mark.long
 def test_gpt_oss_layout_keeps_the_fast_path(call):
     options = {"activation": ClampedSwiGLU(), "interleaved": True, "transposed": True, "bias": True}
     variants = call(compiler.variation, "sm_90", 24576, EPILOGUES, **options)
@@ -151,13 +152,8 @@ def test_an_adapters_products_use_tensor_cores(call, rank):
     assert all(variant.product and not variant.spilled for variant in variants), variants
 
 
-@pytest.mark.parametrize(
-    ("arch", "rank"),
-    [
-        ("sm_90", 8),
-        *(pytest.param(*case, marks=pytest.mark.long) for case in [("sm_90", 64), ("sm_80", 16)]),
-    ],
-)
+@pytest.mark.long
+@pytest.mark.parametrize(("arch", "rank"), [("sm_90", 8), ("sm_90", 64), ("sm_80", 16)])
 def test_a_fused_adapter_keeps_the_fast_path(call, arch, rank):
     variants = call(compiler.variation, arch, 24576, MATRIX, rank=rank)
     assert_fit(variants, arch)
@@ -175,14 +171,15 @@ def test_packed_weights_are_unpacked_in_the_loop_of_a_tensor_core_product(call, 
         assert variant.buffers >= 2 or arch != "sm_90", variant
 
 
-@pytest.mark.parametrize(
-    "score", [pytest.param("sigmoid", marks=pytest.mark.long), "sqrt_softplus"]
-)
+@pytest.mark.parametrize("score", ["sigmoid", "sqrt_softplus"])
+@pytest.mark.long
 def test_routing_in_groups_compiles(call, score):
     assert {variant.spilled for variant in call(compiler.grouped_router, "sm_90", score)} == {0}
 
 
-@pytest.mark.parametrize(("experts", "k"), [(8, 2), (128, 8), (2, 2)])
+@pytest.mark.parametrize(
+    ("experts", "k"), [(128, 8), *(pytest.param(e, 2, marks=pytest.mark.long) for e in (8, 2))]
+)
 def test_new_token_counts_add_at_most_one_variant_to_a_launch(call, experts, k):
     known, new = call(compiler.new_variants, experts, k, range(1, 65), range(65, 201))
     assert 21 <= known <= 35

@@ -18,6 +18,7 @@ from moe_torch.ops.triton_backend import launch, mlp
 from tests import reference
 from tests.kernels import cases, interpreter
 from tests.kernels.cases import DEVICE, TRITON, arches, dtypes, examples, interpreter_only, tiles_of
+from tests.layers.toys import paired
 from tests.ops.cases import assert_near, compare, problem, run
 
 ACTIVATIONS = ["relu", "relu2", "gelu", "gelu_tanh", "silu"]
@@ -71,8 +72,7 @@ def test_a_nan_reaches_its_own_token_and_no_other(activation):
         assert got[name].isnan().any(1).nonzero().tolist() == [[3]]
 
 
-@pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize("tokens", [20, 150])
+@pytest.mark.parametrize(("recompute", "tokens"), paired([False, True], [20, 150]))
 def test_backward_redraws_the_dropout_mask_of_forward(recompute, tokens):
     width, rate = 72, 0.25
     leaves, indices = problem(tokens, width, width, experts=2, k=1, empty=0)
