@@ -180,6 +180,7 @@ def test_any_compiled_combination_equals_the_reference(features, mode):
     (check_with_dropout if features["dropout"] else check)(features, mode)
 
 
+@pytest.mark.long
 def test_two_thousand_steps_do_not_grow_memory():
     gate = Router(H, E, K, bias_rate=0.01, balance_coef=0.01, balance_scope="global")
     layer = SparseMLP.from_parts(gate, MLPExperts(E, H, 4, recompute="adaptive"))

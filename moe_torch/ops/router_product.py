@@ -57,8 +57,9 @@ def _product(
     backend: str,
     over_tokens: bool,
 ) -> Tensor:
-    is_double = torch.float64 in (rows.dtype, right.dtype)
-    if is_double or not runs_triton(backend, rows.device, torch.bfloat16):
+    # fp32 under autocast stays with torch, so that autocast changes no choice of experts.
+    sizes = {rows.element_size(), right.element_size(), dtype.itemsize}
+    if 8 in sizes or 2 not in sizes or not runs_triton(backend, rows.device, torch.bfloat16):
         return _in_torch(rows, right, mask, dtype, over_tokens).contiguous()
     from moe_torch.ops.triton_backend import router_product
 

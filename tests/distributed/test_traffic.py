@@ -123,7 +123,7 @@ def test_the_host_reads_the_device_once_for_each_stage(setup, stages):
     # As on a GPU, where the checks of values are skipped.
     with mock.patch("moe_core.checks.is_readable", return_value=False), Reads() as reads:
         layer._dispatcher(
-            x, routing, lambda x, routing, _: x * routing[0][:, :1], lambda _: None, None
+            x, routing, lambda x, routing, *_: x * routing[0][:, :1], lambda _: None, None
         )
     assert reads.count == stages
 

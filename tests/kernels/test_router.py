@@ -40,7 +40,8 @@ def test_the_product_is_as_exact_as_fp32s(
     with torch.autocast(DEVICE), mock.patch.object(launch, "run", wraps=launch.run) as run:
         logits = wide_linear(*leaves, None, mask, "triton")
         got = [logits, *torch.autograd.grad(logits, leaves, grad)]
-    assert [call.args[0].__name__ for call in run.call_args_list].count("router_product") == 3
+    launches = [call.args[0].__name__ for call in run.call_args_list].count("router_product")
+    assert launches == (0 if of_x == of_weight == torch.float32 else 3)
     product = exact[0] @ exact[1].T
     expected = [product, *torch.autograd.grad(product, exact, grad.double())]
     for ours, theirs, dtype in zip(got, expected, (torch.float32, of_x, of_weight), strict=True):

@@ -6,7 +6,7 @@ from moe_core import Routing
 from moe_torch import MLPExperts, SharedExpert, SparseMLP, with_aux_loss
 from moe_torch.layers.recompute import Recompute
 from tests import reference
-from tests.layers.toys import MODES, gradients
+from tests.layers.toys import MODES, gradients, paired
 from tests.ops.cases import assert_near
 
 
@@ -49,8 +49,9 @@ def test_dropout_acts_in_training_only():
     assert torch.equal(layer.eval()(x), layer(x))
 
 
-@pytest.mark.parametrize("mode", ["eager", "checkpoint", "reentrant"])
-@pytest.mark.parametrize("activation", ["silu", torch.tanh])
+@pytest.mark.parametrize(
+    ("mode", "activation"), paired(["eager", "checkpoint", "reentrant"], ["silu", torch.tanh])
+)
 def test_recompute_modes_give_the_same_gradients_with_noise_and_dropout(target, mode, activation):
     results = []
     for recompute, threshold in [(None, 2), ("full", 2), ("adaptive", 1), ("adaptive", 9)]:

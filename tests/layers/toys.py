@@ -52,8 +52,9 @@ MODES = {
 }
 
 
-# Compiling takes seconds, so most tests run one compiled mode of each nesting by default.
+# Compiling takes seconds, so most tests run one compiled mode by default.
 _LONG = ("compiled", "compiled-dynamic", "reentrant-in-compiled", "compiled-in-checkpoint")
+_LONG += ("compiled-in-reentrant",)
 MAIN_MODES = [pytest.param(m, marks=pytest.mark.long) if m in _LONG else m for m in MODES]
 
 

@@ -243,7 +243,7 @@ def test_operators_pass_opcheck(target, rank):
         layout += " up.lora_a up.lora_b"
         tensors += [torch.randn(5, rank, 10), torch.randn(5, 12, rank)]
     tensors = [t.float().to(target.device).requires_grad_() for t in tensors]
-    options = (layout, "dense", "dense", 2.0, 1.0, "silu", True, False, 0.0, 0.0, 0.0)
+    options = (layout, "dense", "dense", 2.0, 1.0, "silu", True, False, 0.0, 0.0, 0.0, False)
     args = (
         tensors,
         indices.to(target.device),

@@ -106,7 +106,7 @@ def outer(left: Tensor, right: Tensor, out: Tensor, add: bool = False) -> None:
 
 
 def product_dtype(rows: Tensor) -> torch.dtype:
-    """The dtype in which ``linear`` multiplies these rows. It takes a weight in that dtype too."""
+    """The dtype in which ``linear`` multiplies these rows."""
     return torch.float32 if _is_widened(rows) else rows.dtype
 
 

@@ -4,14 +4,13 @@ from torch import Tensor
 
 from moe_torch.formats.packed import Packed
 from moe_torch.formats.scratch import Scratch
-from moe_torch.ops.torch_backend import blas
 
 
 class Unpacker:
     """Unpacks into reused scratch, so a result lasts until the next call."""
 
     def __init__(self, like: Tensor) -> None:
-        self._dtype = blas.product_dtype(like)
+        self._dtype = like.dtype  # Also where products widen, or dense twins would round otherwise.
         self._scratch = Scratch(like.device)
 
     def __call__(self, stack: Tensor | Packed, expert: int) -> Tensor:
