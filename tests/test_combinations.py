@@ -174,6 +174,7 @@ def test_any_combination_equals_the_reference(features, mode):
     (check_with_dropout if features["dropout"] else check)(features, mode)
 
 
+@pytest.mark.long
 @settings(max_examples=5, deadline=None, derandomize=True, phases=["generate"])
 @given(FEATURES, st.sampled_from([mode for mode in MODES if "compiled" in mode]))
 def test_any_compiled_combination_equals_the_reference(features, mode):

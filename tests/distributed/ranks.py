@@ -1,4 +1,4 @@
-"""Running a test on real processes. They start once for each world size, and serve many tests."""
+"""Running a test on real processes. They start once for each world size in a test module."""
 
 import atexit
 import functools
@@ -7,7 +7,6 @@ import importlib
 import multiprocessing
 import os
 import pickle
-import signal
 import tempfile
 import time
 import traceback
@@ -43,7 +42,6 @@ class Pool:
     def run(self, function, *, until_error=True, **kwargs):
         """Each rank's ``(outcome, value)``, where outcome is "returned", "raised" or "died"."""
         job = pickle.dumps((function.__module__, function.__name__, kwargs))
-        self.signal(signal.SIGCONT)
         for pipe in self.pipes:
             pipe.send_bytes(job)
         results, deadline = {}, time.monotonic() + TIMEOUT
@@ -59,11 +57,6 @@ class Pool:
                 if until_error and results[rank][0] != "returned":
                     pytest.fail(f"rank {rank} {' '.join(results[rank])}", pytrace=False)
         return [results[rank] for rank in sorted(results)]
-
-    def signal(self, number):
-        for process in self.processes:
-            if process.is_alive():
-                os.kill(process.pid, number)
 
     def close(self):
         for process in self.processes:
@@ -83,10 +76,7 @@ def run(size, function, /, **kwargs):
     if size not in _POOLS:
         _POOLS[size] = Pool(size)
     try:
-        results = _POOLS[size].run(function, **kwargs)
-        # gloo polls in a thread for each group, so idle pools would take half of a core.
-        _POOLS[size].signal(signal.SIGSTOP)
-        return [value for _, value in results]
+        return [value for _, value in _POOLS[size].run(function, **kwargs)]
     except BaseException:
         _POOLS.pop(size).close()
         raise

@@ -104,6 +104,7 @@ def runs(draw):
     )
 
 
+@pytest.mark.long
 @pytest.mark.timeout(600 + 30 * LONG)
 @settings(
     max_examples=LONG or 5, deadline=None, derandomize=not LONG, database=None, phases=["generate"]

@@ -57,6 +57,7 @@ def pipeline_example(path, pp, ep, steps):
     return [float(loss) for loss in re.findall(r"loss (\S+)", output.getvalue())]
 
 
+@pytest.mark.long
 def test_the_pipeline_example_resumes_in_another_layout_at_the_unbroken_runs_loss(tmp_path):
     unbroken = run(2, pipeline_example, path=tmp_path / "whole", pp=1, ep=2, steps=3)[0]
     first = run(8, pipeline_example, path=tmp_path / "cut", pp=2, ep=2, steps=1)[0]
