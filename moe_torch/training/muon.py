@@ -15,7 +15,7 @@ from moe_torch.layers.dispatch import Dim
 from moe_torch.layers.experts import MLPExperts
 from moe_torch.layers.grouped_linear import GroupedLinear
 from moe_torch.layers.initialization import is_dtensor, local_part
-from moe_torch.ops.torch_backend.blas import has_instructions
+from moe_torch.ops.torch_backend.cpu import has_instructions
 
 _BATCH_ELEMENTS = 2**26  # Bounds the scratch memory of a step.
 # By adjust_lr_fn, the factor on the learning rate of a matrix of these outputs and inputs.

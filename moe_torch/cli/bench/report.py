@@ -14,7 +14,7 @@ from rich.table import Table
 
 from moe_torch.cli.bench.cases import DENSE, LIGER, OURS
 from moe_torch.cli.bench.runs import Row
-from moe_torch.ops.torch_backend import blas
+from moe_torch.ops.torch_backend import cpu
 
 
 def describe_machine(device: torch.device) -> dict[str, Any]:
@@ -26,7 +26,7 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
         machine["device"] = [*re.findall(r"model name\s*: (.*)", info), machine["device"]][0]
     if device.type == "cpu":  # As torch uses it, within any limits that the environment sets.
         machine["instructions"] = torch.backends.cpu.get_cpu_capability()
-        machine["bf16 instructions"] = blas.has_instructions(torch.bfloat16)
+        machine["bf16 instructions"] = cpu.has_instructions(torch.bfloat16)
     machine["threads"] = torch.get_num_threads()
     for package in ("torch", "triton", "transformers", "liger-kernel"):
         for found in importlib.metadata.distributions(name=package):

@@ -1,46 +1,52 @@
-"""One expert's matrix products, through whichever entry point is fastest for their size."""
+"""The experts' matrix products, through whichever entry point is fastest for the size and CPU."""
 
-import functools
 import math
+from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from moe_torch.internals import onednn_linear, onednn_multiplies
+from moe_torch.formats.packed import Packed
+from moe_torch.internals import onednn_linear
+from moe_torch.ops.torch_backend import cpu, layouts
 
 # A call into oneDNN costs about as much as this many multiplications.
 _ONEDNN_WORK = 1 << 20
 _ONEDNN_NARROWEST = 32
-# oneDNN cannot write in place, so a weight gradient is made in panels of this many elements.
-_PANEL = 1 << 18
-# Up to this many rows, MKL runs a batch of a weight's bands up to twice as fast as the whole,
-# and its weight gradient, which it writes in place, as fast as oneDNN.
-_FEW_ROWS, _BANDS, _BANDED_WEIGHT = 32, 16, 1 << 16
-# Up to this many rows are never padded.
-_EXACT_ROWS = 16
+# The elements of a temporary: oneDNN's result, and a widened or transposed part of an operand.
+_ONEDNN_PANEL, _PANEL = 1 << 18, 1 << 20
+# Up to this many rows, torch's dot products beat a widened copy of the weight.
 _DOT_ROWS = 6
+# Libraries repack their right operand. So for few rows, a weight of this size goes on the left.
+_FEW_ROWS, _FEW_AMX_ROWS, _LEFT_WEIGHT = 32, 128, 1 << 19
+# On AMD, MKL runs a batch of even a small weight's bands up to twice as fast as the whole.
+_BANDS, _BANDED_WEIGHT = 16, 1 << 16
+# For a large weight's gradient, oneDNN transposes its left operand many times over.
+_LARGE_WEIGHT, _MOST_TRANSPOSED_ROWS = 1 << 21, 768
 
 
 def linear(rows: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
-    """``rows[M, K] @ weight[N, K].T``, in ``out`` where that is free.
+    """``rows[M, K] @ weight[N, K].T`` with any strides, in ``out`` where that is free.
 
     The rows that follow ``out`` in its storage may be overwritten.
     """
     count, (outputs, inputs) = rows.shape[0], weight.shape
     if _is_widened(rows) and not _suits_dot_products(rows, weight):
-        return _narrowed(linear(rows.float(), weight.float()), rows.dtype, out)
-    if rows.dtype == torch.float32 and rows.is_cpu:
-        if _suits_onednn(count, outputs, inputs) and _is_dense(weight):
-            return onednn_linear(_extended(rows), weight)[:count]
-        if count <= _FEW_ROWS and weight.stride(1) == 1 and outputs * inputs >= _BANDED_WEIGHT:
-            bands = math.gcd(outputs, _BANDS)
-            columns = rows.T.expand(bands, inputs, count)
-            return _transposed(torch.bmm(weight.view(bands, -1, inputs), columns).flatten(0, 1))
-    elif count > _EXACT_ROWS and _is_half_on_cpu(rows):
-        if out is None or (room := _with_following_rows(out)) is None:
-            return torch.mm(_extended(rows), weight.T)[:count]
-        torch.mm(_extended(rows), weight.T, out=room)
+        return _widened_linear(rows, weight, None, out)
+    if _suits_onednn(rows, outputs, inputs) and _is_dense(weight):
+        return onednn_linear(layouts.extended(rows), weight)[:count]
+    if _suits_bands(rows, weight):
+        bands = math.gcd(outputs, _BANDS)
+        columns = rows.T.expand(bands, inputs, count)
+        return layouts.transposed(torch.bmm(weight.view(bands, -1, inputs), columns).flatten(0, 1))
+    if outputs * inputs >= _LEFT_WEIGHT and _suits_left_weight(rows, count, weight):
+        longer = layouts.extended(rows) if rows.element_size() == 2 else rows
+        return torch.mm(weight, longer.T).T[:count]
+    if count > layouts.EXACT_ROWS and _is_half_on_cpu(rows):
+        if out is None or (room := layouts.with_following_rows(out)) is None:
+            return torch.mm(layouts.extended(rows), weight.T)[:count]
+        torch.mm(layouts.extended(rows), weight.T, out=room)
         return out
     return functional.linear(rows, weight) if out is None else torch.mm(rows, weight.T, out=out)
 
@@ -50,9 +56,9 @@ def biased_linear(rows: Tensor, weight: Tensor, bias: Tensor, out: Tensor) -> No
     if rows.element_size() > 2:
         torch.add(linear(rows, weight, out), bias, out=out)
     elif _is_widened(rows):
-        torch.add(linear(rows.float(), weight.float()), bias, out=out)
+        _widened_linear(rows, weight, bias, out)
     else:
-        longer = _extended(rows) if rows.is_cpu else rows
+        longer = layouts.extended(rows) if rows.is_cpu else rows
         out.copy_(functional.linear(longer, weight, bias)[: rows.shape[0]])
 
 
@@ -67,15 +73,41 @@ def add_linear(rows: Tensor, weight: Tensor, out: Tensor) -> None:
 def batched_linear(rows: Tensor, weight: Tensor) -> Tensor:
     """``linear`` for equal shares of ``rows[B * M, K]`` and ``weight[B, N, K]``."""
     rows = rows.unflatten(0, (weight.shape[0], -1))
-    if rows.element_size() == 2 or weight.stride(2) != 1 or rows.shape[1] > 4:
-        return torch.bmm(rows, weight.mT).flatten(0, 1)
-    # MKL's kernel for very few columns.
-    return torch.bmm(weight, rows.mT).mT.flatten(0, 1)
+    if _suits_left_weight(rows, rows.shape[1], weight):
+        return torch.bmm(weight, rows.mT).mT.flatten(0, 1)
+    return torch.bmm(rows, weight.mT).flatten(0, 1)
 
 
 def most_batched_rows(like: Tensor) -> int:
     """Up to this many rows, the time goes to reading the weight, so padding is free."""
-    return 16 if like.element_size() == 2 else 8
+    if _is_widened(like):
+        return 0  # torch batches these in its plain loops.
+    if like.element_size() == 2:
+        return 16
+    return 8 if cpu.is_amd() else 0  # MKL's code for Intel's CPUs gains nothing from a batch.
+
+
+def grouped_layout(
+    like: Tensor, mean_rows: float, *stacks: Tensor | Packed
+) -> Literal["rows", "columns"] | None:
+    """How torch's grouped product runs fastest on these, or None if ``linear`` would beat it."""
+    if _is_widened(like) or not all(_suits_grouped_mm(like, stack) for stack in stacks):
+        return None
+    size = math.prod(stacks[0].shape[1:])
+    left = all(isinstance(stack, Tensor) and stack.stride(2) == 1 for stack in stacks)
+    if like.element_size() == 2:
+        return "columns" if left and cpu.has_amx(like.dtype) else "rows"
+    if cpu.is_amd():  # Bands or oneDNN win, unless a call to them costs more than the work.
+        small = size <= (_ONEDNN_PANEL if cpu.onednn_beats_blas() else _PANEL)
+        return "rows" if small and mean_rows >= _DOT_ROWS else None
+    return "columns" if left and size >= _LEFT_WEIGHT and 8 <= mean_rows <= 48 else "rows"
+
+
+def grouped_linear(rows: Tensor, stack: Tensor, ends: Tensor, layout: str) -> Tensor:
+    """``linear`` for each expert's rows. As columns, the result is a transposed matrix."""
+    if layout == "columns":
+        return functional.grouped_mm(stack, rows.T, offs=ends).T
+    return functional.grouped_mm(rows, stack.mT, offs=ends)
 
 
 def outer(left: Tensor, right: Tensor, out: Tensor, add: bool = False) -> None:
@@ -84,25 +116,26 @@ def outer(left: Tensor, right: Tensor, out: Tensor, add: bool = False) -> None:
         left, right, out = right, left, out.T
     count, (outputs, inputs) = left.shape[0], out.shape
     if _is_widened(left):
-        wide = out.float() if add else out.new_empty(out.shape, dtype=torch.float32)
-        outer(left.float(), right.float(), wide, add)
-        out.copy_(wide)
-        return
-    fp32 = left.dtype == torch.float32 and left.is_cpu
-    if fp32 and count >= _FEW_ROWS and _suits_onednn(count, outputs, inputs):
-        right, height = _padded(right).T, max(_PANEL // inputs, _ONEDNN_NARROWEST)
+        right, height = right.float(), _panel_height(inputs, count)
         for part, target in zip(left.split(height, 1), out.split(height), strict=True):
-            panel = onednn_linear(_transposed(_padded(part)), right)
+            wide = target.float() if add else right.new_empty(target.shape)
+            outer(part.float(), right, wide, add)
+            target.copy_(wide)
+    elif count >= _FEW_ROWS and _suits_onednn(left, outputs, inputs):
+        # oneDNN cannot write in place, which is why MKL is as fast for few rows.
+        right, height = layouts.padded(right).T, max(_ONEDNN_PANEL // inputs, _ONEDNN_NARROWEST)
+        for part, target in zip(left.split(height, 1), out.split(height), strict=True):
+            panel = onednn_linear(layouts.transposed(layouts.padded(part)), right)
             (target.add_ if add else target.copy_)(panel)
-        return
-    if _is_half_on_cpu(left):
-        left, right = _padded(left), _padded(right)
-    if add:
-        out.addmm_(left.T, right)
-    elif inputs < _ONEDNN_NARROWEST < outputs:  # BLAS vectorises along the result's rows.
-        out.copy_(torch.mm(right.T, left).T)
+    elif _is_half_on_cpu(left):
+        ahead = outputs * inputs >= _LARGE_WEIGHT and count <= _MOST_TRANSPOSED_ROWS
+        ahead = ahead and cpu.has_amx(left.dtype)
+        right, height = layouts.padded(right), _panel_height(layouts.bucket(count), count)
+        for part, target in zip(left.split(height, 1), out.split(height), strict=True):
+            columns = layouts.padded_columns(part) if ahead else layouts.padded(part).T
+            _product(columns, right, target, add)
     else:
-        torch.mm(left.T, right, out=out)
+        _product(left.T, right, out, add)
 
 
 def product_dtype(rows: Tensor) -> torch.dtype:
@@ -110,20 +143,70 @@ def product_dtype(rows: Tensor) -> torch.dtype:
     return torch.float32 if _is_widened(rows) else rows.dtype
 
 
-@functools.cache
-def onednn_beats_blas() -> bool:
-    """In fp32 on AMD's CPUs with AVX-512, where MKL leaves about half of the speed unused."""
-    cpu = torch.cpu.get_capabilities()
-    available = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    return bool(available and cpu.get("sse4a") and cpu.get("avx512_f"))  # Only AMD has SSE4a.
+def _product(left: Tensor, right: Tensor, out: Tensor, add: bool) -> None:
+    if add:
+        out.addmm_(left, right)
+    elif out.shape[1] < _ONEDNN_NARROWEST < out.shape[0]:  # BLAS vectorises along the rows.
+        out.copy_(torch.mm(right.T, left.T).T)
+    else:
+        torch.mm(left, right, out=out)
 
 
-def _suits_onednn(count: int, outputs: int, inputs: int) -> bool:
+def _widened_linear(
+    rows: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None
+) -> Tensor:
+    """In fp32, with one panel of the weight widened at a time."""
+    out = rows.new_empty(rows.shape[0], weight.shape[0]) if out is None else out
+    wide, height = rows.float(), _panel_height(weight.shape[1], rows.shape[0])
+    for start in range(0, weight.shape[0], height):
+        span = slice(start, start + height)
+        result = linear(wide, weight[span].float())
+        out[:, span] = result if bias is None else result.add_(bias[span])
+    return out
+
+
+def _panel_height(width: int, count: int) -> int:
+    """The other operand's ``count`` rows are repacked for each panel, so many need tall ones."""
+    return max(_PANEL // width, _BANDS, min(2 * count, 1024)) // _BANDS * _BANDS
+
+
+def _suits_onednn(rows: Tensor, outputs: int, inputs: int) -> bool:
     return (
-        (count * outputs * inputs >= _ONEDNN_WORK and min(outputs, inputs) >= _ONEDNN_NARROWEST)
-        and onednn_beats_blas()
+        (cpu.onednn_beats_blas() and rows.dtype == torch.float32 and rows.is_cpu)
+        and rows.shape[0] * outputs * inputs >= _ONEDNN_WORK
+        and min(outputs, inputs) >= _ONEDNN_NARROWEST
         and bool(torch.backends.mkldnn.enabled)
     )
+
+
+def _suits_grouped_mm(like: Tensor, stack: Tensor | Packed) -> bool:
+    """It has no fp64, and needs strides of a multiple of 16 bytes."""
+    return (
+        (isinstance(stack, Tensor) and stack.dtype == like.dtype != torch.float64)
+        and (stack.is_contiguous() or stack.mT.is_contiguous())
+        and stack.shape[1] % 8 == stack.shape[2] % 8 == 0
+    )
+
+
+def _suits_bands(rows: Tensor, weight: Tensor) -> bool:
+    return (
+        (cpu.is_amd() and rows.dtype == torch.float32 and rows.is_cpu)
+        and (rows.shape[0] <= _FEW_ROWS and weight.stride(1) == 1)
+        and weight.numel() >= _BANDED_WEIGHT
+    )
+
+
+def _suits_left_weight(rows: Tensor, count: int, weight: Tensor) -> bool:
+    if not rows.is_cpu or weight.stride(-1) != 1:
+        return False
+    if rows.element_size() == 2:
+        return count <= _FEW_AMX_ROWS and cpu.has_amx(rows.dtype)
+    return count <= 4 if cpu.is_amd() else 8 <= count <= _FEW_ROWS
+
+
+def _suits_dot_products(rows: Tensor, weight: Tensor) -> bool:
+    """torch widens in registers there."""
+    return rows.shape[0] <= _DOT_ROWS and weight.stride(1) == 1 and weight.dtype == rows.dtype
 
 
 def _is_dense(weight: Tensor) -> bool:
@@ -132,65 +215,9 @@ def _is_dense(weight: Tensor) -> bool:
 
 def _is_widened(rows: Tensor) -> bool:
     """Without instructions for a 16-bit type, torch's products are 8 to 100 times slower in it."""
-    return _is_half_on_cpu(rows) and not has_instructions(rows.dtype)
-
-
-@functools.cache
-def has_instructions(dtype: torch.dtype) -> bool:
-    """With plain AVX-512, oneDNN takes bf16 too, but emulates it at a fraction of fp32's speed."""
-    cpu = torch.cpu.get_capabilities()
-    emulated = cpu.get("avx512_f") and not (cpu.get("avx512_bf16") or cpu.get("amx_bf16"))
-    return onednn_multiplies(dtype) and not emulated
-
-
-def _suits_dot_products(rows: Tensor, weight: Tensor) -> bool:
-    """torch widens in registers there, which beats a widened copy for a few rows."""
-    return rows.shape[0] <= _DOT_ROWS and weight.stride(1) == 1 and weight.dtype == rows.dtype
-
-
-def _narrowed(result: Tensor, dtype: torch.dtype, out: Tensor | None) -> Tensor:
-    return result.to(dtype) if out is None else out.copy_(result)
+    return _is_half_on_cpu(rows) and not cpu.has_instructions(rows.dtype)
 
 
 def _is_half_on_cpu(rows: Tensor) -> bool:
     """torch itself sends these to oneDNN, where the CPU has their instructions."""
     return rows.element_size() == 2 and rows.is_cpu
-
-
-def bucket(count: int) -> int:
-    """Round up to one of at most 16 sizes an octave.
-
-    oneDNN compiles and keeps code for every shape, at about 1 ms and 600 KB each, and an expert's
-    count changes with every step.
-    """
-    step = 1 if count <= _EXACT_ROWS else max(1 << (count.bit_length() - 5), 8)
-    return -(-count // step) * step
-
-
-def _padded(rows: Tensor) -> Tensor:
-    """Contiguous, with zero rows up to a bucket."""
-    extra = bucket(rows.shape[0]) - rows.shape[0]
-    return torch.cat([rows, rows.new_zeros(extra, rows.shape[1])]) if extra else rows.contiguous()
-
-
-def _extended(rows: Tensor) -> Tensor:
-    """With any rows up to a bucket, for a product whose extra results are dropped."""
-    longer = rows if rows.shape[0] <= _EXACT_ROWS else _with_following_rows(rows)
-    return _padded(rows) if longer is None else longer
-
-
-def _with_following_rows(rows: Tensor) -> Tensor | None:
-    """A view up to a bucket, if the storage has the room."""
-    count, width = bucket(rows.shape[0]), rows.shape[1]
-    end = (rows.storage_offset() + count * width) * rows.element_size()
-    fits = rows.is_contiguous() and end <= rows.untyped_storage().nbytes()
-    return rows.as_strided((count, width), (width, 1)) if fits else None
-
-
-def _transposed(rows: Tensor) -> Tensor:
-    """``rows.T.contiguous()`` by way of the one kernel in torch that vectorises it."""
-    (count, width), size = rows.shape, rows.numel()
-    if width == 1:
-        return rows.view(1, count)
-    pixel = rows.as_strided((1, size, 1, 1), (size, 1, size, size))
-    return torch.channel_shuffle(pixel, count).view(width, count)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from moe_torch.formats.packed import Packed
-from moe_torch.ops.torch_backend import blas
+from moe_torch.ops.torch_backend import blas, cpu, layouts
 from moe_torch.ops.torch_backend.unpacking import Unpacker
 
 # Elements in a block's widest buffer: enough to hide the cost of a call, and still in cache.
@@ -52,10 +52,10 @@ class Block:
                 blas.biased_linear(source, self.unpack(weight, expert), bias[expert], target)
                 continue
             result = blas.linear(source, self.unpack(weight, expert), target)
-            if scratch and len(self.experts) == 1:
+            if scratch and len(self.experts) == 1 and result.is_contiguous():
                 return result
             if result is not target:
-                target.copy_(result)
+                layouts.copy_across(target, result)
         return out
 
     def add_product(self, rows: Tensor, weight: Tensor, out: Tensor) -> None:
@@ -125,7 +125,7 @@ def plan_blocks(counts: Sequence[int], like: Tensor, other_width: int) -> list[B
     cut = like.is_cpu and like.element_size() >= 4
     together = _BLOCK_ELEMENTS // widest
     # oneDNN allocates every result, and large ones leave holes in the heap.
-    most = _MOST_ELEMENTS // 2 if blas.onednn_beats_blas() else _MOST_ELEMENTS
+    most = _MOST_ELEMENTS // 2 if cpu.onednn_beats_blas() else _MOST_ELEMENTS
     alone = max(min(most // widest, _MOST_ROWS), together, _FAST_ROWS)
     blocks: list[Block] = []
     start, unpack = 0, Unpacker(like)

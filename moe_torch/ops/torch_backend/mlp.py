@@ -7,7 +7,7 @@ from moe_core import sort_by_expert
 from moe_torch.formats.fp8_training import rounded
 from moe_torch.ops.backend import Gradients, Operands, RowGradients, Saved
 from moe_torch.ops.projection import Projection
-from moe_torch.ops.torch_backend import blas, emulation, nonlinearity
+from moe_torch.ops.torch_backend import emulation, layouts, nonlinearity
 from moe_torch.ops.torch_backend.blocks import Block, plan_blocks, zero_idle
 from moe_torch.ops.torch_backend.nonlinearity import DropoutMasks
 from moe_torch.ops.torch_backend.projections import accumulate, dot_bias, project
@@ -31,7 +31,7 @@ class _Pass:
         self.inner_scales = self.scales.to(x.dtype) if x.dtype == torch.bfloat16 else self.scales
         self.masks = None if seed is None else DropoutMasks(seed, step.dropout)
         most = max((block.stop - block.start for block in self.blocks), default=0)
-        self._most_rows = blas.bucket(most)
+        self._most_rows = layouts.bucket(most)
         self._scratch: dict[str, Tensor] = {}
 
     def scratch(self, name: str, block: Block, width: int) -> Tensor:

@@ -1,0 +1,97 @@
+"""The order of a few tokens' rows and the calls that multiply them, planned without torch."""
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moe_torch.ops.backend import Operands
+from moe_torch.ops.torch_backend import blas
+
+# Neighbouring experts share a batched product while a call costs as much as reading a weight.
+_SMALL_WEIGHT, _LONGEST_RUN = 1 << 20, 16
+# A grouped product passes over this many experts in the time that Python takes for one call.
+_EXPERTS_PER_CALL = 6
+# Up to this many rows, each takes a copy of its adapter, so that one product serves all.
+MOST_COPIES = 32
+
+
+class Run(NamedTuple):
+    """Consecutive experts, each padded to the same number of rows."""
+
+    first: int
+    experts: int
+    rows: int
+
+
+class Plan(NamedTuple):
+    """Rows in order of expert. A padding row repeats the first slot, and its result is unused."""
+
+    runs: list[Run]
+    grouped: Literal["rows", "columns"] | None  # One grouped product stands for all runs.
+    ends: Tensor  # Of each expert's rows.
+    tokens: Tensor  # Of each row.
+    experts: Tensor  # Of each row.
+    rows: Tensor  # Of each filled slot.
+
+
+def plan_rows(operands: Operands, indices: Tensor) -> Plan | None:
+    """None if no slot is filled."""
+    x, _, up, down, *_ = operands
+    chosen = indices.numpy().ravel()
+    counts = np.bincount(chosen + 1, minlength=up.data.shape[0] + 1)
+    empty, counts = counts[0], counts[1:]
+    if not (filled := len(chosen) - int(empty)):
+        return None
+    dense = isinstance(up.data, Tensor) and isinstance(down.data, Tensor)
+    small = dense and up.data.shape[1] * x.shape[1] <= _SMALL_WEIGHT
+    busy = counts.nonzero()[0]
+    rows_of = dict(zip(busy.tolist(), counts[busy].tolist(), strict=True))
+    runs, grouped = _runs(rows_of, blas.most_batched_rows(x) if small else 0), None
+    adapted = up.lora_a is not None or down.lora_a is not None
+    if len(runs) * _EXPERTS_PER_CALL >= len(counts) and not (adapted and filled > MOST_COPIES):
+        grouped = blas.grouped_layout(x, filled / len(busy), up.data, down.data)
+
+    sizes = counts.copy()
+    for first, experts, rows in () if grouped else runs:
+        sizes[first : first + experts] = rows
+    ends = sizes.cumsum(dtype=np.int32)
+    total = _stride_of_columns(filled) if grouped == "columns" else ends[-1]
+    slots = chosen.argsort(kind="stable")[empty:]
+    places = np.arange(filled) + (ends - sizes - counts.cumsum() + counts).repeat(counts)
+    slot_of_row, row_of_slot = np.full(total, slots[0]), np.empty_like(chosen)
+    slot_of_row[places], row_of_slot[slots] = slots, places
+    arrays = ends, slot_of_row // indices.shape[1], chosen[slot_of_row], row_of_slot[chosen >= 0]
+    return Plan(runs, grouped, *map(torch.from_numpy, arrays))
+
+
+def _runs(rows_of: dict[int, int], most_rows: int) -> list[Run]:
+    """A batch has a power of two of experts and of rows, so that few shapes ever occur."""
+    runs: list[Run] = []
+    done = 0
+    for first, count in rows_of.items():
+        if first < done:
+            continue
+        counts = [count]
+        while count <= most_rows and len(counts) < _LONGEST_RUN:
+            following = rows_of.get(first + len(counts), 0)
+            if not 0 < following <= most_rows:
+                break
+            counts.append(following)
+        length = 1 << (len(counts).bit_length() - 1)
+        runs.append(
+            Run(first, length, _power_of_two(max(counts[:length])) if length > 1 else count)
+        )
+        done = first + length
+    return runs
+
+
+def _stride_of_columns(count: int) -> int:
+    """Aligned, and one of few, as oneDNN compiles code for each. A large power of two is slow."""
+    stride = max(_power_of_two(count), 8)
+    return stride + 32 if stride >= 256 else stride
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
