@@ -219,6 +219,17 @@ def reshape_without_view(fresh: Tensor, shape: Sequence[int]) -> Tensor:
     return result
 
 
+def gathered_dots(left: Tensor, right: Tensor, left_rows: Tensor, right_rows: Tensor) -> Tensor:
+    """``left[i] @ right[j]`` for each pair of rows, summed in fp32 at least, on all threads.
+
+    Only ``embedding_bag``'s backward does this without a copy of the rows.
+    """
+    operator = torch.ops.aten._embedding_bag_per_sample_weights_backward.default
+    left_rows, right_rows = left_rows.contiguous(), right_rows.contiguous()
+    dots: Tensor = operator(left, right, right_rows, left_rows, left_rows, 0)
+    return dots
+
+
 def onednn_linear(rows: Tensor, weight: Tensor) -> Tensor:
     """The operator that ``torch.compile`` uses; eager fp32 has no public way to oneDNN."""
     result: Tensor = torch.ops.mkldnn._linear_pointwise.default(rows, weight, None, "none", [], "")

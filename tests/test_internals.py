@@ -167,6 +167,14 @@ def test_onednn_multiplies():
     torch.testing.assert_close(internals.onednn_linear(rows, weight), rows @ weight.T)
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
+def test_gathered_dots_round_once(dtype):
+    left, right = (torch.randint(-9, 10, (rows, 1003)).double() for rows in (3, 5))
+    i, j = torch.tensor([2, 0, 0, 1]), torch.tensor([4, 4, 0, 3])
+    dots = internals.gathered_dots(left.to(dtype), right.to(dtype), i, j)
+    assert torch.equal(dots, (left @ right.T)[i, j].to(dtype))
+
+
 def test_lists_are_scaled_and_measured_in_a_wider_dtype():
     tensors = [torch.tensor([3.0, 4.0]).half()]
     internals.multiply_(tensors, torch.tensor(15000.0))

@@ -5,7 +5,7 @@ import torch
 
 from moe_core import Routing, route
 from moe_torch import MLPExperts, add_lora, expert_mlp
-from moe_torch.ops.torch_backend import blas, blocks, cpu, layouts
+from moe_torch.ops.torch_backend import batches, blas, blocks, cpu, layouts, mlp
 from tests import reference
 from tests.conftest import Target
 from tests.ops.cases import assert_near, compare, problem
@@ -25,7 +25,7 @@ def small_blocks(request, monkeypatch):
         pytest.skip("this torch has no oneDNN")
     for name in set.union(*KINDS.values()):
         monkeypatch.setattr(cpu, name, lambda *_, yes=name in KINDS[request.param]: yes)
-    for name in ("_ONEDNN_WORK", "_PANEL", "_BANDED_WEIGHT", "_LEFT_WEIGHT", "_LARGE_WEIGHT"):
+    for name in ("_ONEDNN_WORK", "_PANEL", "_BANDED_WEIGHT", "LEFT_WEIGHT", "_LARGE_WEIGHT"):
         monkeypatch.setattr(blas, name, 1)
     for name, value in [
         ("_TINY_WORK", 0),
@@ -35,6 +35,7 @@ def small_blocks(request, monkeypatch):
     ]:
         monkeypatch.setattr(blocks, name, value)
     monkeypatch.setattr(blas, "_ONEDNN_PANEL", 1)
+    monkeypatch.setattr(mlp, "_DOT_ELEMENTS", 300)
 
 
 @pytest.mark.usefixtures("small_blocks")
@@ -85,10 +86,11 @@ def _forward(function, leaves, indices, options):
     return {"y": function(rest.pop("x"), Routing(rest.pop("weights"), indices), **rest, **options)}
 
 
-@pytest.mark.parametrize("layout", ["rows", "columns"])
+@pytest.mark.parametrize("layout", ["rows", "columns", "dots"])
 @pytest.mark.parametrize("tokens", [1, 5, 37])
 def test_a_grouped_product_takes_adapters_and_keeps_a_nan_to_its_token(monkeypatch, layout, tokens):
-    monkeypatch.setattr(blas, "grouped_layout", lambda *_: layout)
+    monkeypatch.setattr(batches, "suits_dots", lambda *_: False)
+    monkeypatch.setattr(batches, "grouping", lambda *_: layout)
     torch.manual_seed(0)
     experts, x = MLPExperts(4, 16, 8, bias=True), torch.randn(tokens + 1, 16)
     add_lora(experts, 2, 3)

@@ -1,13 +1,12 @@
-"""The experts' matrix products, through whichever entry point is fastest for the size and CPU."""
+"""One expert's matrix products, through whichever entry point is fastest for the size and CPU."""
 
 import math
-from typing import Literal
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from moe_torch.formats.packed import Packed
 from moe_torch.internals import onednn_linear
 from moe_torch.ops.torch_backend import cpu, layouts
 
@@ -19,7 +18,7 @@ _ONEDNN_PANEL, _PANEL = 1 << 18, 1 << 20
 # Up to this many rows, torch's dot products beat a widened copy of the weight.
 _DOT_ROWS = 6
 # Libraries repack their right operand. So for few rows, a weight of this size goes on the left.
-_FEW_ROWS, _FEW_AMX_ROWS, _LEFT_WEIGHT = 32, 128, 1 << 19
+_FEW_ROWS, _FEW_AMX_ROWS, LEFT_WEIGHT = 32, 128, 1 << 19
 # On AMD, MKL runs a batch of even a small weight's bands up to twice as fast as the whole.
 _BANDS, _BANDED_WEIGHT = 16, 1 << 16
 # For a large weight's gradient, oneDNN transposes its left operand many times over.
@@ -32,7 +31,7 @@ def linear(rows: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
     The rows that follow ``out`` in its storage may be overwritten.
     """
     count, (outputs, inputs) = rows.shape[0], weight.shape
-    if _is_widened(rows) and not _suits_dot_products(rows, weight):
+    if is_widened(rows) and not _suits_dot_products(rows, weight):
         return _widened_linear(rows, weight, None, out)
     if _suits_onednn(rows, outputs, inputs) and _is_dense(weight):
         return onednn_linear(layouts.extended(rows), weight)[:count]
@@ -40,7 +39,7 @@ def linear(rows: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
         bands = math.gcd(outputs, _BANDS)
         columns = rows.T.expand(bands, inputs, count)
         return layouts.transposed(torch.bmm(weight.view(bands, -1, inputs), columns).flatten(0, 1))
-    if outputs * inputs >= _LEFT_WEIGHT and _suits_left_weight(rows, count, weight):
+    if outputs * inputs >= LEFT_WEIGHT and suits_left_weight(rows, count, weight):
         longer = layouts.extended(rows) if rows.element_size() == 2 else rows
         return torch.mm(weight, longer.T).T[:count]
     if count > layouts.EXACT_ROWS and _is_half_on_cpu(rows):
@@ -55,7 +54,7 @@ def biased_linear(rows: Tensor, weight: Tensor, bias: Tensor, out: Tensor) -> No
     """Write ``rows @ weight.T + bias`` to ``out``, with half precision rounded once."""
     if rows.element_size() > 2:
         torch.add(linear(rows, weight, out), bias, out=out)
-    elif _is_widened(rows):
+    elif is_widened(rows):
         _widened_linear(rows, weight, bias, out)
     else:
         longer = layouts.extended(rows) if rows.is_cpu else rows
@@ -70,68 +69,28 @@ def add_linear(rows: Tensor, weight: Tensor, out: Tensor) -> None:
         out.addmm_(rows, weight.T)
 
 
-def batched_linear(rows: Tensor, weight: Tensor) -> Tensor:
-    """``linear`` for equal shares of ``rows[B * M, K]`` and ``weight[B, N, K]``."""
-    rows = rows.unflatten(0, (weight.shape[0], -1))
-    if _suits_left_weight(rows, rows.shape[1], weight):
-        return torch.bmm(weight, rows.mT).mT.flatten(0, 1)
-    return torch.bmm(rows, weight.mT).flatten(0, 1)
-
-
-def most_batched_rows(like: Tensor) -> int:
-    """Up to this many rows, the time goes to reading the weight, so padding is free."""
-    if _is_widened(like):
-        return 0  # torch batches these in its plain loops.
-    if like.element_size() == 2:
-        return 16
-    return 8 if cpu.is_amd() else 0  # MKL's code for Intel's CPUs gains nothing from a batch.
-
-
-def grouped_layout(
-    like: Tensor, mean_rows: float, *stacks: Tensor | Packed
-) -> Literal["rows", "columns"] | None:
-    """How torch's grouped product runs fastest on these, or None if ``linear`` would beat it."""
-    if _is_widened(like) or not all(_suits_grouped_mm(like, stack) for stack in stacks):
-        return None
-    size = math.prod(stacks[0].shape[1:])
-    left = all(isinstance(stack, Tensor) and stack.stride(2) == 1 for stack in stacks)
-    if like.element_size() == 2:
-        return "columns" if left and cpu.has_amx(like.dtype) else "rows"
-    if cpu.is_amd():  # Bands or oneDNN win, unless a call to them costs more than the work.
-        small = size <= (_ONEDNN_PANEL if cpu.onednn_beats_blas() else _PANEL)
-        return "rows" if small and mean_rows >= _DOT_ROWS else None
-    return "columns" if left and size >= _LEFT_WEIGHT and 8 <= mean_rows <= 48 else "rows"
-
-
-def grouped_linear(rows: Tensor, stack: Tensor, ends: Tensor, layout: str) -> Tensor:
-    """``linear`` for each expert's rows. As columns, the result is a transposed matrix."""
-    if layout == "columns":
-        return functional.grouped_mm(stack, rows.T, offs=ends).T
-    return functional.grouped_mm(rows, stack.mT, offs=ends)
-
-
 def outer(left: Tensor, right: Tensor, out: Tensor, add: bool = False) -> None:
     """Write, or add, ``left[M, N].T @ right[M, K]`` to ``out``."""
     if out.stride(1) != 1:
         left, right, out = right, left, out.T
     count, (outputs, inputs) = left.shape[0], out.shape
-    if _is_widened(left):
+    if is_widened(left):
         right, height = right.float(), _panel_height(inputs, count)
-        for part, target in zip(left.split(height, 1), out.split(height), strict=True):
+        for part, target in _panels(left, out, height):
             wide = target.float() if add else right.new_empty(target.shape)
             outer(part.float(), right, wide, add)
             target.copy_(wide)
     elif count >= _FEW_ROWS and _suits_onednn(left, outputs, inputs):
         # oneDNN cannot write in place, which is why MKL is as fast for few rows.
         right, height = layouts.padded(right).T, max(_ONEDNN_PANEL // inputs, _ONEDNN_NARROWEST)
-        for part, target in zip(left.split(height, 1), out.split(height), strict=True):
+        for part, target in _panels(left, out, height):
             panel = onednn_linear(layouts.transposed(layouts.padded(part)), right)
             (target.add_ if add else target.copy_)(panel)
     elif _is_half_on_cpu(left):
         ahead = outputs * inputs >= _LARGE_WEIGHT and count <= _MOST_TRANSPOSED_ROWS
         ahead = ahead and cpu.has_amx(left.dtype)
         right, height = layouts.padded(right), _panel_height(layouts.bucket(count), count)
-        for part, target in zip(left.split(height, 1), out.split(height), strict=True):
+        for part, target in _panels(left, out, height):
             columns = layouts.padded_columns(part) if ahead else layouts.padded(part).T
             _product(columns, right, target, add)
     else:
@@ -140,7 +99,7 @@ def outer(left: Tensor, right: Tensor, out: Tensor, add: bool = False) -> None:
 
 def product_dtype(rows: Tensor) -> torch.dtype:
     """The dtype in which ``linear`` multiplies these rows."""
-    return torch.float32 if _is_widened(rows) else rows.dtype
+    return torch.float32 if is_widened(rows) else rows.dtype
 
 
 def _product(left: Tensor, right: Tensor, out: Tensor, add: bool) -> None:
@@ -165,6 +124,12 @@ def _widened_linear(
     return out
 
 
+def _panels(left: Tensor, out: Tensor, height: int) -> Iterable[tuple[Tensor, Tensor]]:
+    if height >= out.shape[0]:  # For a small weight, splitting would add a fifth to the time.
+        return [(left, out)]
+    return zip(left.split(height, 1), out.split(height), strict=True)
+
+
 def _panel_height(width: int, count: int) -> int:
     """The other operand's ``count`` rows are repacked for each panel, so many need tall ones."""
     return max(_PANEL // width, _BANDS, min(2 * count, 1024)) // _BANDS * _BANDS
@@ -179,15 +144,6 @@ def _suits_onednn(rows: Tensor, outputs: int, inputs: int) -> bool:
     )
 
 
-def _suits_grouped_mm(like: Tensor, stack: Tensor | Packed) -> bool:
-    """It has no fp64, and needs strides of a multiple of 16 bytes."""
-    return (
-        (isinstance(stack, Tensor) and stack.dtype == like.dtype != torch.float64)
-        and (stack.is_contiguous() or stack.mT.is_contiguous())
-        and stack.shape[1] % 8 == stack.shape[2] % 8 == 0
-    )
-
-
 def _suits_bands(rows: Tensor, weight: Tensor) -> bool:
     return (
         (cpu.is_amd() and rows.dtype == torch.float32 and rows.is_cpu)
@@ -196,7 +152,7 @@ def _suits_bands(rows: Tensor, weight: Tensor) -> bool:
     )
 
 
-def _suits_left_weight(rows: Tensor, count: int, weight: Tensor) -> bool:
+def suits_left_weight(rows: Tensor, count: int, weight: Tensor) -> bool:
     if not rows.is_cpu or weight.stride(-1) != 1:
         return False
     if rows.element_size() == 2:
@@ -213,7 +169,7 @@ def _is_dense(weight: Tensor) -> bool:
     return weight.is_contiguous() or weight.T.is_contiguous()
 
 
-def _is_widened(rows: Tensor) -> bool:
+def is_widened(rows: Tensor) -> bool:
     """Without instructions for a 16-bit type, torch's products are 8 to 100 times slower in it."""
     return _is_half_on_cpu(rows) and not cpu.has_instructions(rows.dtype)
 

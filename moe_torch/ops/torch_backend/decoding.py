@@ -10,7 +10,7 @@ from moe_torch.formats.packed import Packed
 from moe_torch.ops.activations import activate, activation_of
 from moe_torch.ops.backend import Operands
 from moe_torch.ops.projection import Projection
-from moe_torch.ops.torch_backend import blas, layouts
+from moe_torch.ops.torch_backend import batches, blas, layouts
 from moe_torch.ops.torch_backend.decoding_plan import MOST_COPIES, Plan, plan_rows
 from moe_torch.ops.torch_backend.integer_products import packed_linear
 
@@ -52,7 +52,7 @@ def decode(operands: Operands, indices: Tensor) -> Tensor:
 
 def _project(rows: Tensor, p: Projection, plan: Plan) -> Tensor:
     if plan.grouped and isinstance(p.data, Tensor):
-        out = blas.grouped_linear(rows, p.data, plan.ends, plan.grouped)
+        out = batches.grouped_linear(rows, p.data, plan.ends, plan.experts, plan.grouped)
     else:
         out = _multiply(rows, p.data, plan)
     if p.bias is not None:
@@ -77,7 +77,7 @@ def _multiply(rows: Tensor, stack: Tensor | Packed, plan: Plan) -> Tensor:
         [
             blas.linear(part, stack[first])
             if length == 1
-            else blas.batched_linear(part, stack[first : first + length])
+            else batches.batched_linear(part, stack[first : first + length])
             for (first, length, _), part in parts
         ]
     )

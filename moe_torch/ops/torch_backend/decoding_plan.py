@@ -1,18 +1,16 @@
 """The order of a few tokens' rows and the calls that multiply them, planned without torch."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from moe_torch.ops.backend import Operands
-from moe_torch.ops.torch_backend import blas
+from moe_torch.ops.torch_backend import batches
 
 # Neighbouring experts share a batched product while a call costs as much as reading a weight.
 _SMALL_WEIGHT, _LONGEST_RUN = 1 << 20, 16
-# A grouped product passes over this many experts in the time that Python takes for one call.
-_EXPERTS_PER_CALL = 6
 # Up to this many rows, each takes a copy of its adapter, so that one product serves all.
 MOST_COPIES = 32
 
@@ -29,7 +27,7 @@ class Plan(NamedTuple):
     """Rows in order of expert. A padding row repeats the first slot, and its result is unused."""
 
     runs: list[Run]
-    grouped: Literal["rows", "columns"] | None  # One grouped product stands for all runs.
+    grouped: batches.Grouping | None  # One call stands for all runs.
     ends: Tensor  # Of each expert's rows.
     tokens: Tensor  # Of each row.
     experts: Tensor  # Of each row.
@@ -48,10 +46,14 @@ def plan_rows(operands: Operands, indices: Tensor) -> Plan | None:
     small = dense and up.data.shape[1] * x.shape[1] <= _SMALL_WEIGHT
     busy = counts.nonzero()[0]
     rows_of = dict(zip(busy.tolist(), counts[busy].tolist(), strict=True))
-    runs, grouped = _runs(rows_of, blas.most_batched_rows(x) if small else 0), None
-    adapted = up.lora_a is not None or down.lora_a is not None
-    if len(runs) * _EXPERTS_PER_CALL >= len(counts) and not (adapted and filled > MOST_COPIES):
-        grouped = blas.grouped_layout(x, filled / len(busy), up.data, down.data)
+    mean_rows, stacks = filled / len(busy), (up.data, down.data)
+    # Past their copies, adapters need runs.
+    adapted = filled > MOST_COPIES and (up.lora_a is not None or down.lora_a is not None)
+    runs: list[Run] = []
+    grouped: batches.Grouping | None = "dots"
+    if adapted or not batches.suits_dots(x, mean_rows, *stacks):
+        runs = _runs(rows_of, batches.most_batched_rows(x) if small else 0)
+        grouped = None if adapted else batches.grouping(x, mean_rows, len(runs), *stacks)
 
     sizes = counts.copy()
     for first, experts, rows in () if grouped else runs:

@@ -12,6 +12,8 @@ from moe_torch.ops.torch_backend.blocks import Block, plan_blocks, zero_idle
 from moe_torch.ops.torch_backend.nonlinearity import DropoutMasks
 from moe_torch.ops.torch_backend.projections import accumulate, dot_bias, project
 
+_DOT_ELEMENTS = 1 << 17
+
 
 class _Pass:
     """What forward and backward share: the blocks, each row's token and weight, and scratch."""
@@ -136,7 +138,7 @@ def mlp_backward(dy: Tensor, operands: Operands, saved: Saved, out: Gradients) -
             g, low = project(d_out, down_back, block, run.scratch("g", block, width))
         if out.weights is not None:
             spare = dh.view(-1, width)[len(dh) :] if step.gated and dh.dtype == wide else None
-            torch.sum(torch.mul(g.to(wide), a, out=spare), 1, out=d_scales[span])
+            _row_dots(g, a, spare, d_scales[span])
             if down.bias is not None:
                 d_scales[span] += dot_bias(d_out.to(wide), down.bias, block)
         if out.rows is not None:
@@ -164,6 +166,16 @@ def mlp_backward(dy: Tensor, operands: Operands, saved: Saved, out: Gradients) -
     if out.weights is not None:
         out.weights.zero_().view(-1)[run.slots] = d_scales
     _zero_idle(run, out)
+
+
+def _row_dots(left: Tensor, right: Tensor, spare: Tensor | None, out: Tensor) -> None:
+    """In the dtype of ``out``. On a CPU, a few rows at a time, so that wider copies stay small."""
+    if spare is not None or not out.is_cpu:
+        torch.sum(torch.mul(left.to(out.dtype), right, out=spare), 1, out=out)
+        return
+    height = max(_DOT_ELEMENTS // left.shape[1], 1)
+    for first, second, target in zip(*(t.split(height) for t in (left, right, out)), strict=True):
+        torch.sum(first.to(out.dtype) * second, 1, out=target)
 
 
 def mlp_weight_gradients(
