@@ -32,16 +32,16 @@ def set_expert_precision(model: Model, precision: str | None) -> Model:
 
     Reference: DeepSeek-AI, DeepSeek-V3 Technical Report, 2024, section 3.3.
     """
-    from moe_torch.hf.lora import accelerate_packed, check_peft_reads_packed
+    from moe_torch.hf.lora import accelerate_where_needed, check_peft_passes_factors
 
     checks.check_option("precision", precision, ("fp8", None))
     found = find_experts(model)
     if precision is not None:
         for name, experts in found.items():
             experts._check_fp8(name or "model")
-        check_peft_reads_packed(model)
+        check_peft_passes_factors(model)
     for experts in found.values():
         experts._precision = precision
     if precision is not None:
-        accelerate_packed(model)
+        accelerate_where_needed(model)
     return model

@@ -17,7 +17,8 @@ from moe_torch.hf import private_api
 from moe_torch.hf.low_rank import peft_swaps_factors
 from moe_torch.hf.peft_switches import owners_of
 from moe_torch.hf.saving import check_stock_routing, read_tensors, write_tensors
-from moe_torch.layers.experts import SIDES, MLPExperts, check_whole, find_experts, matrix_shape
+from moe_torch.layers.experts import MLPExperts, check_whole, find_experts, matrix_shape
+from moe_torch.layers.factors import SIDES
 from moe_torch.layers.lora import (
     LowRankAdapter,
     Size,

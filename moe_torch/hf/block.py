@@ -11,7 +11,7 @@ from moe_torch import internals
 from moe_torch.hf import private_api
 from moe_torch.hf.copies import share_members
 from moe_torch.hf.families import Family, check_honoured, stock_name
-from moe_torch.hf.lora import accelerate_packed
+from moe_torch.hf.lora import accelerate_where_needed
 from moe_torch.hf.native import activation_of
 from moe_torch.hf.padding import MaskCarrier
 from moe_torch.layers.dispatch import LocalDispatcher
@@ -77,7 +77,7 @@ class ConvertedBlock(SparseMLP, GateOwner, internals.CastAwareModule):
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name == "experts":  # As PEFT wraps them, so that it can load and merge with no call.
-            accelerate_packed(value)
+            accelerate_where_needed(value)
 
     def train(self, mode: bool = True) -> Any:
         self._link_policy()

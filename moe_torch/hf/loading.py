@@ -16,6 +16,7 @@ from moe_torch.hf.folders.files import Files, find_folder
 from moe_torch.hf.folders.reading import Reader
 from moe_torch.hf.folders.stacked_copy import mapped_layers
 from moe_torch.layers.experts import find_experts
+from moe_torch.layers.holding import hold
 from moe_torch.ops.offload import Prefetcher
 
 if TYPE_CHECKING:
@@ -85,9 +86,9 @@ def from_pretrained(
     for name in found if offload else _progress(found):
         experts, device = found[name], devices[name]
         if offload:
-            experts._hold(mapped[name], name, device, prefetcher)
+            hold(experts, mapped[name], name, device, prefetcher)
             continue
-        experts._hold(reader.layer(name, dtype, device), name, device)
+        hold(experts, reader.layer(name, dtype, device), name, device)
         if not experts._is_packed:  # A layer that the publisher left alone.
             experts.requires_grad_()
     return result
@@ -127,7 +128,7 @@ def _load_sharded(
     with together(group):
         for name in _progress(found) if group.rank() == 0 else found:
             experts, sharding = found[name]
-            experts._hold(reader.layer(name, dtype, device, sharding.own), name, device)
+            hold(experts, reader.layer(name, dtype, device, sharding.own), name, device)
             sharding.adopt(experts)
             if not experts._is_packed:
                 experts.requires_grad_()

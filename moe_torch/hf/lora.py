@@ -72,8 +72,8 @@ def accelerate_experts(model: nn.Module) -> bool:
     return True
 
 
-def check_peft_reads_packed(model: nn.Module) -> None:
-    """Before experts are packed: refuse a wrapper that would need their dense weights."""
+def check_peft_passes_factors(model: nn.Module) -> None:
+    """Before experts are packed or set to FP8: refuse a wrapper that reads their weights."""
     for name, layer in (peft_on_experts(model) if isinstance(model, nn.Module) else {}).items():
         from moe_torch.hf import peft_internals
 
@@ -86,8 +86,8 @@ def check_peft_reads_packed(model: nn.Module) -> None:
             )
 
 
-def accelerate_packed(model: nn.Module) -> None:
-    """Move PEFT's adapters on packed, offloaded or sharded experts to the only path for them."""
+def accelerate_where_needed(model: nn.Module) -> None:
+    """Move PEFT's adapters to the low-rank path on experts that have no other."""
     for layer in peft_on_experts(model).values():
         from moe_torch.hf import peft_internals
 

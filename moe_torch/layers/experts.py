@@ -1,7 +1,7 @@
 """``MLPExperts``: the stacked weights of all experts, run through ``run_experts``."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,8 @@ from moe_core import Routing, checks
 from moe_torch import internals
 from moe_torch.formats.packed import Packed
 from moe_torch.layers.dispatch import Dim, Loans, Sharding
-from moe_torch.layers.frozen import Frozen, Packing, check_incoming, mark
+from moe_torch.layers.factors import SIDES, Adapter, Factors, adapted
+from moe_torch.layers.frozen import Frozen, mark
 from moe_torch.layers.initialization import (
     check_sizes,
     checked_factory,
@@ -23,37 +24,8 @@ from moe_torch.ops import fp8
 from moe_torch.ops.activations import Activation, check_activation
 from moe_torch.ops.backend import BACKENDS
 from moe_torch.ops.mlp import check_projections, run_experts
-from moe_torch.ops.offload import Prefetcher
 from moe_torch.ops.projection import Projection
 from moe_torch.ops.spec import Spec
-
-# The experts' two projections, as adapters name them.
-SIDES = ("in", "out")
-
-
-class Factors(NamedTuple):
-    """The update ``scale * b[e] @ a[e]`` to one side's projection."""
-
-    side: str
-    a: Tensor  # [E, rank, in]
-    b: Tensor  # [E, out, rank]
-    scale: float
-
-
-class Adapter(Protocol):
-    """A module that supplies factors, which it holds as ``<side>_a`` and ``<side>_b``."""
-
-    def __call__(self) -> Sequence[Factors]: ...
-
-
-def adapted(
-    projections: Sequence[Projection], factors: Iterable[Factors]
-) -> tuple[Projection, Projection]:
-    """The two projections with these updates added."""
-    sides = dict(zip(SIDES, projections, strict=True))
-    for side, a, b, scale in factors:
-        sides[side] = sides[side].with_lora(a, b, scale)
-    return sides["in"], sides["out"]
 
 
 class MLPExperts(internals.CastAwareModule):
@@ -83,6 +55,7 @@ class MLPExperts(internals.CastAwareModule):
 
     adapter: Adapter | None
     _frozen: Frozen | None = None
+    _checks_loading = False  # Whether it has the hooks for packed state dicts.
     _epilogue: Callable[[Tensor, Tensor], Tensor] | None = None  # A converted family's own norm.
     _precision: str | None = None
 
@@ -337,50 +310,6 @@ class MLPExperts(internals.CastAwareModule):
     def _stored(self) -> dict[str, Tensor]:
         return {key: getattr(self, key) for name in self._names for key in self._stored_names(name)}
 
-    def _hold(
-        self,
-        weights: Sequence[Tensor | Packed],
-        path: str,
-        device: torch.device | None = None,
-        prefetcher: Prefetcher | None = None,
-    ) -> None:
-        """Replace both projections' weights with these, each ``[E, out, in]``, and freeze them.
-
-        ``device`` is where they compute, if that changes. A ``prefetcher`` makes them offloaded.
-        """
-        like = self._dense_like  # Which may be a DTensor.
-        empty = torch.empty(0, dtype=like.dtype, device=device or like.device)
-        packings, was_frozen = {}, self._frozen is not None
-        for name, weight in zip(self._names, weights, strict=True):
-            for key in self._stored_names(name)[1:]:
-                delattr(self, key)
-            if isinstance(weight, Packed):
-                if weight.global_scale is not None and Dim.GATE_THEN_UP in self._dims[name]:
-                    # One each for gate and up, as in files, so that state dicts have one shape.
-                    weight = weight._replace(
-                        global_scale=weight.global_scale.expand(-1, 2).contiguous()
-                    )
-                packings[name] = Packing.of(name, weight)
-                data = (tensor.view(torch.uint8) for tensor in weight[:3] if tensor is not None)
-                tensors = dict(zip(packings[name].names, data, strict=True))
-            else:
-                tensors = {name: weight.mT if self.transposed else weight}
-            for key, tensor in tensors.items():
-                self.register_parameter(key, nn.Parameter(tensor, requires_grad=False))
-        self._frozen = Frozen(path, packings, prefetcher) if packings or prefetcher else None
-        if self._frozen is None:
-            if was_frozen:
-                del self._empty
-            return
-        if "_checks_loading" not in vars(self):
-            self._checks_loading = True
-            self.register_load_state_dict_pre_hook(_before_loading)  # type: ignore[no-untyped-call]
-            self.register_load_state_dict_post_hook(_after_loading)  # type: ignore[no-untyped-call]
-        self.register_buffer("_empty", empty, persistent=False)
-        self._mark_parameters()
-        if prefetcher is not None:
-            prefetcher.add_layer(list(self._stored().values()))
-
     def _mark_parameters(self) -> None:
         if self._frozen is None and self._sharding is None:
             return
@@ -396,15 +325,6 @@ class MLPExperts(internals.CastAwareModule):
     def _intercept_cast(self, cast: internals.Cast) -> internals.Cast:
         mapped = set(self._stored().values()) if self._is_offloaded else set()
         return lambda tensor: tensor if tensor in mapped else cast(tensor)
-
-
-def _before_loading(experts: MLPExperts, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    if experts._frozen is not None:
-        check_incoming(experts._frozen, state, prefix)
-
-
-def _after_loading(experts: MLPExperts, keys: Any) -> None:
-    experts._mark_parameters()
 
 
 def find_experts(model: nn.Module) -> dict[str, MLPExperts]:

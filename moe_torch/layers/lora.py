@@ -14,14 +14,9 @@ from moe_torch import internals
 from moe_torch.formats import packed
 from moe_torch.formats.packed import Packed
 from moe_torch.formats.scratch import Scratch
-from moe_torch.layers.experts import (
-    SIDES,
-    Factors,
-    MLPExperts,
-    check_whole,
-    find_experts,
-    matrix_shape,
-)
+from moe_torch.layers.experts import MLPExperts, check_whole, find_experts, matrix_shape
+from moe_torch.layers.factors import SIDES, Factors
+from moe_torch.layers.holding import hold
 from moe_torch.layers.initialization import checked_factory, initialize
 from moe_torch.layers.quantization import EXPANDED, check_in_memory, expand
 from moe_torch.ops.projection import Projection
@@ -154,7 +149,7 @@ def merge_lora(model: Model, *, requantize: bool = False) -> Model:
         )
     for name, (experts, _) in adapted.items():
         if requantize and experts._is_packed:
-            experts._hold([_packed_again(p) for p in experts._projections()], name)
+            hold(experts, [_packed_again(p) for p in experts._projections()], name)
         else:
             expand(experts)
             for p in experts._projections():

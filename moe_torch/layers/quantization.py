@@ -10,6 +10,7 @@ from moe_torch.formats import packed
 from moe_torch.formats.packed import FORMATS, Packed
 from moe_torch.formats.scratch import Scratch
 from moe_torch.layers.experts import MLPExperts, check_whole, find_experts
+from moe_torch.layers.holding import hold
 from moe_torch.layers.initialization import checked_factory
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -23,7 +24,7 @@ def pack_experts(model: nn.Module, format: str) -> None:
     checks.check_option("format", format, tuple(FORMATS))
     found = {n: e for n, e in find_experts(model).items() if _needs_packing(n, e, format)}
     for path, experts in found.items():
-        experts._hold([pack_stack(dense, format) for dense in _dense_stacks(experts)], path)
+        hold(experts, [pack_stack(dense, format) for dense in _dense_stacks(experts)], path)
 
 
 @torch.no_grad()
@@ -79,7 +80,7 @@ def expand(experts: MLPExperts, dtype: torch.dtype | None = None) -> None:
         stacks.append(dense := dense.mT if experts.transposed else dense)
         for expert in () if dense.is_meta else range(len(dense)):
             dense[expert] = source.unpack(expert, dense.dtype, scratch)
-    experts._hold(stacks, "")
+    hold(experts, stacks, "")
 
 
 def check_in_memory(experts: MLPExperts, action: str) -> None:

@@ -308,8 +308,8 @@ class SparseMLP(nn.Module):
             options["max_rows"] = max_rows
             if inner._needs_factors and forms_dense_update(self.experts):
                 raise ValueError(
-                    "PEFT would add its update to experts that are packed, offloaded or sharded; "
-                    "call moe_torch.hf.accelerate_lora(model) after get_peft_model"
+                    "PEFT would add its update to experts that are packed, offloaded, sharded or "
+                    "in FP8; call moe_torch.hf.accelerate_lora(model) after get_peft_model"
                 )
         y: Tensor = self.experts(x, routing, **options)
         return y

@@ -91,6 +91,7 @@ _OPTIONS = (
     "str activation, bool gated, bool interleaved, float alpha, float limit, "
     "float dropout, bool fp8, str backend"
 )
+_FP8, _BACKEND = -2, -1  # Their places in it.
 
 
 @torch.library.custom_op(
@@ -104,7 +105,7 @@ def _forward(
 ) -> tuple[Tensor, ...]:
     operands = _operands(on_device(tensors, indices.device, indices), seed, options)
     with no_autocast(operands.x):
-        backend = select_backend(options[-1], operands.x)
+        backend = select_backend(options[_BACKEND], operands.x)
         y, saved = backend.mlp_forward(operands, indices, rows, keep_h)
     return y, *saved
 
@@ -132,7 +133,7 @@ def _backward(
     grads = _destinations(tensors, needs[:-1])
     out, rows = _gradients(grads, options[0]), _row_gradients(operands, saved, needs[-1])
     with no_autocast(dy):
-        backend = select_backend(options[-1], dy)
+        backend = select_backend(options[_BACKEND], dy)
         if known := saved[3:]:
             backend.mlp_weight_gradients(dy, operands, Saved(*saved[:3]), RowGradients(*known), out)
         else:
@@ -185,7 +186,7 @@ def _differentiate(ctx: Any, dy: Tensor | None, *_: Tensor | None) -> tuple[Any,
         return [None] * count, *rest
     _refuse_tangents(dy)
     seed, h, order, counts, *tensors = ctx.saved_tensors
-    if torch.is_grad_enabled() and "lora" in ctx.options[0] and not ctx.options[-2]:
+    if torch.is_grad_enabled() and "lora" in ctx.options[0] and not ctx.options[_FP8]:
         grads = _differentiable_backward(dy, needs, tensors, [h, order, counts], seed, ctx.options)
     else:
         grads = _backward_in_halves(ctx, dy, needs, tensors, [h, order, counts], seed)
@@ -219,7 +220,7 @@ def _differentiable_backward(
     owners = torch.bucketize(rows, saved.counts.cumsum(0), right=True)
     indices = torch.full((weights.numel(),), -1, device=x.device)
     indices[saved.order] = owners.masked_fill(owners == len(saved.counts), -1)
-    spec = Spec(activation_of(step), step.gated, step.interleaved, backend=options[-1])
+    spec = Spec(activation_of(step), step.gated, step.interleaved, backend=options[_BACKEND])
     with no_autocast(x):
         with torch.no_grad():
             backend = select_backend(spec.backend, x)
@@ -246,7 +247,7 @@ def _refuse_tangents(*tensors: Tensor) -> None:
 _forward.register_autograd(_differentiate, setup_context=_save)
 _backward.register_autograd(
     _refuse_second_derivative,
-    setup_context=lambda ctx, inputs, output: setattr(ctx, "fp8", inputs[-2]),
+    setup_context=lambda ctx, inputs, output: setattr(ctx, "fp8", inputs[_FP8]),
 )
 
 

@@ -144,5 +144,4 @@ def _checked_routing(routing: Routing, x: Tensor, num_experts: int) -> Routing:
     checks.check_device("routing", indices, "x", x)
     if checks.is_readable(indices):  # Elsewhere the sort takes a wild index for an empty slot.
         checks.checked_indices(indices, num_experts, "routing.indices")
-    checks.check_integer("routing.indices", indices)
     return Routing(weights.to(checks.wide_dtype(x.dtype)), indices.long())

@@ -9,7 +9,7 @@ from torch.utils.flop_counter import register_flop_formula
 from moe_core import checks
 from moe_torch import internals
 from moe_torch.ops.padding import finite_padding
-from moe_torch.ops.selection import runs_triton
+from moe_torch.ops.selection import runs_triton, wants_triton
 from moe_torch.ops.tensors import no_autocast
 
 
@@ -25,7 +25,7 @@ def wide_product(
 
     The rows' padding is made finite, and the product is in at least fp32, rounded to ``dtype``.
     """
-    on_gpu = backend == "triton" or (backend == "auto" and rows.is_cuda)
+    on_gpu = wants_triton(backend, rows.device)
     # The operator has no derivative.
     is_followed = torch.is_grad_enabled() or internals.in_forward_mode()
     if not on_gpu or is_followed or checks.in_transform(rows) or checks.in_transform(right):

@@ -28,9 +28,13 @@ def select_backend(name: str, x: Tensor) -> Backend:
     return torch_backend
 
 
+def wants_triton(name: str, device: torch.device) -> bool:
+    """Whether to try it. Unlike ``runs_triton``, the compiler can trace this."""
+    return name == "triton" or (name == "auto" and device.type == "cuda")
+
+
 def runs_triton(name: str, device: torch.device, dtype: torch.dtype) -> bool:
-    wanted = name == "triton" or (name == "auto" and device.type == "cuda")
-    return wanted and _obstacle(device, dtype) is None
+    return wants_triton(name, device) and _obstacle(device, dtype) is None
 
 
 def _obstacle(device: torch.device, dtype: torch.dtype) -> str | None:

@@ -11,7 +11,7 @@ from moe_core.routing import check_bias, check_route_options, forbid_padding
 from moe_core.scores import log_scores, softmax_or_zero
 from moe_torch import internals
 from moe_torch.ops import torch_backend
-from moe_torch.ops.selection import MOST_FUSED_EXPERTS, runs_triton, select_backend
+from moe_torch.ops.selection import MOST_FUSED_EXPERTS, runs_triton, select_backend, wants_triton
 from moe_torch.ops.tensors import no_autocast
 
 
@@ -20,7 +20,7 @@ def route_logits(logits: Tensor, k: int, *, backend: str, **options: Any) -> Rou
 
     Every backend makes the same choices. Their weights agree up to fp32 rounding.
     """
-    if backend == "torch" or (backend == "auto" and not logits.is_cuda):
+    if not wants_triton(backend, logits.device):
         return route(logits, k, **options)
     logits = checks.checked_logits(logits)
     replayed = options.pop("indices", None)

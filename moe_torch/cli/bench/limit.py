@@ -18,12 +18,11 @@ def products(
     side = min(_LARGEST_SIDE[device.type], max(int((most_flops / 2) ** (1 / 3)), 1))
     left, right = torch.randn(2, side, side, device=device, dtype=dtype)
     calls: dict[str, Callable[[], object]] = {}
-    if blas.product_dtype(left) == dtype:
-        calls["own dtype"] = partial(torch.mm, left, right.T)
-    if device.type == "cpu":  # Without instructions for a 16-bit type, fp32 sets its limit.
-        calls["fp32"] = partial(torch.mm, left.float(), right.float().T)
-        if torch.backends.mkldnn.is_available():
-            calls["oneDNN"] = partial(internals.onednn_linear, left.float(), right.float())
+    # On a CPU, fp32 can be the faster even for a 16-bit type.
+    for own in {blas.product_dtype(left), torch.float32 if left.is_cpu else dtype}:
+        calls[str(own)] = partial(torch.mm, left.to(own), right.to(own).T)
+    if left.is_cpu and torch.backends.mkldnn.is_available():
+        calls["oneDNN"] = partial(internals.onednn_linear, left.float(), right.float())
     for call in calls.values():
         call()  # oneDNN compiles.
     return 2 * side**3, calls

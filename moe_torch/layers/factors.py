@@ -1,0 +1,36 @@
+"""How an adapter hands its low-rank factors to the experts."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from moe_torch.ops.projection import Projection
+
+# The experts' two projections, as adapters name them.
+SIDES = ("in", "out")
+
+
+class Factors(NamedTuple):
+    """The update ``scale * b[e] @ a[e]`` to one side's projection."""
+
+    side: str
+    a: Tensor  # [E, rank, in]
+    b: Tensor  # [E, out, rank]
+    scale: float
+
+
+class Adapter(Protocol):
+    """A module that supplies factors, which it holds as ``<side>_a`` and ``<side>_b``."""
+
+    def __call__(self) -> Sequence[Factors]: ...
+
+
+def adapted(
+    projections: Sequence[Projection], factors: Iterable[Factors]
+) -> tuple[Projection, Projection]:
+    """The two projections with these updates added."""
+    sides = dict(zip(SIDES, projections, strict=True))
+    for side, a, b, scale in factors:
+        sides[side] = sides[side].with_lora(a, b, scale)
+    return sides["in"], sides["out"]

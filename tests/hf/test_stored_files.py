@@ -1,0 +1,34 @@
+"""A packed folder that only we can read, and a record with its tokens. Never regenerate them."""
+
+from pathlib import Path
+
+import torch
+
+from moe_torch import RoutingRecord, record_routing, replay_routing
+from moe_torch.hf import from_pretrained
+
+STORED = Path(__file__).parent / "stored"
+
+
+def stored():
+    inputs = torch.load(STORED / "packed_outputs.pt")
+    return from_pretrained(STORED / "packed"), inputs, inputs.pop("logits")
+
+
+@torch.no_grad()
+def test_a_packed_folder_computes_what_it_did():
+    model, inputs, expected = stored()
+    real = inputs["attention_mask"] == 1
+    torch.testing.assert_close(model(**inputs).logits[real], expected[real])
+
+
+@torch.no_grad()
+def test_a_record_with_tokens_finds_its_rows_in_another_order():
+    model, inputs, _ = stored()
+    record = RoutingRecord.load(STORED / "packed_routing_record.pt")
+    model.model.layers[0].block_sparse_moe.router.weight.neg_()
+    with replay_routing(model, record), record_routing(model) as again:
+        model(**{name: rows.flip(0) for name, rows in inputs.items()})
+    real = inputs["attention_mask"] == 1
+    for name, indices in record.indices.items():
+        assert torch.equal(again.indices[name].flip(0)[real], indices[real])
