@@ -145,6 +145,10 @@ def _launch(
     low, weight, like = low_rank(rows, p, groups), p.data, rows.matrix
     num_experts, columns, depth = weight.shape
     tiles = _tiles(rows, weight, kernel is projections.project_and_differentiate)
+    if low is not None:
+        tiles = settings.for_adapter(launch.machine(like.device).arch, tiles)
+    if options.get("INTERLEAVED"):
+        tiles = settings.for_interleaving(tiles)
     source, source_scale = rows.fp8 or (like, None)
     weights: tuple[Any, ...]
     strides: tuple[int | None, ...] = (None, None, None)

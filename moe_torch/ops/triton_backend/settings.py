@@ -125,6 +125,16 @@ def for_unpacking(tiles: tuple[Tile, ...]) -> tuple[Tile, ...]:
     return tuple(dict.fromkeys(roomy))
 
 
+def for_adapter(arch: int | str, tiles: tuple[Tile, ...]) -> tuple[Tile, ...]:
+    """On sm_80, the adapter's product makes four warps spill on a large tile."""
+    return tuple(t._replace(warps=8) if arch == 80 and t.m * t.n >= 128 * 128 else t for t in tiles)
+
+
+def for_interleaving(tiles: tuple[Tile, ...]) -> tuple[Tile, ...]:
+    """Parting gate from up takes shared memory, which a wide persistent tile has filled."""
+    return tuple(t._replace(buffers=3) if t.persistent and t.n > 128 else t for t in tiles)
+
+
 def without_descriptors(tiles: tuple[Tile, ...]) -> tuple[Tile, ...]:
     return tuple(dict.fromkeys(tile._replace(described=False) for tile in tiles))
 
