@@ -27,6 +27,8 @@ if importlib.util.find_spec("triton") is not None:
         from tests.kernels import interpreter
 
         interpreter.mend()
+# Without the interpreter, which is slow.
+ON_HARDWARE = [target for target in TARGETS if target != ("triton", "cpu")]
 
 
 def pytest_collection_finish():

@@ -74,11 +74,6 @@ class Ledger(internals.CastAwareModule):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self.number, self.key = registry.register(self)
 
-    @property
-    def step_counts(self) -> Tensor:
-        """``[E]``, all ranks' slots in this optimizer step, if the global loss is on."""
-        return self._step.counts
-
     def reset_parameters(self) -> None:
         """Clear all counts."""
         self.counts.zero_()

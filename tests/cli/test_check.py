@@ -5,6 +5,8 @@ import pytest
 import torch
 
 from moe_torch.cli import check
+from tests.conftest import ON_HARDWARE, TARGETS
+from tests.layers.toys import only
 
 
 def run(*flags):
@@ -13,10 +15,8 @@ def run(*flags):
     return check.run(parser.parse_args(flags))
 
 
-@pytest.mark.parametrize(
-    "dtype",
-    ["bfloat16", *(pytest.param(d, marks=pytest.mark.long) for d in ("float32", "float16"))],
-)
+@pytest.mark.parametrize("dtype", only(["bfloat16", "float32", "float16"], "bfloat16"))
+@pytest.mark.parametrize("target", only(TARGETS, *ON_HARDWARE), ids="-".join)
 def test_a_sound_backend_passes(target, dtype, capsys):
     flags = ("--device", target.device, "--backend", target.backend, "--dtype", dtype)
     assert run(*flags, "--repeats", "1") == 0

@@ -76,6 +76,7 @@ def test_all_tokens_on_one_expert_leave_the_other_ranks_with_none(setup):
     run(setup.ranks, check_contract, setup=setup, kind="one_expert", expected=expected)
 
 
+@pytest.mark.long
 @settings(max_examples=25, deadline=None, derandomize=True, phases=["generate"])
 @given(
     setup=st.sampled_from([setup for setup, _ in RUNS if setup.ranks < 8]),

@@ -27,6 +27,7 @@ from tests.distributed.models import (
     train_step,
 )
 from tests.distributed.ranks import everyones, mesh_of, on_ranks
+from tests.layers.toys import only
 
 SPARE = {"spare_experts": 1, "flops_per_byte": 0}
 TWO = SPARE | {"spare_experts": 2}
@@ -100,7 +101,7 @@ def test_packed_and_adapted_experts_are_borrowed(setup, format, lora):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("kind", ["plain", "gpt_oss"])
+@pytest.mark.parametrize("kind", only(["plain", "gpt_oss"], "gpt_oss"))
 @on_ranks(4)
 def test_adapters_train_and_resume_with_a_split_width(setup, kind, tmp_path):
     def adapted(model):

@@ -35,7 +35,7 @@ def balance(model, call=None, **inputs):
     ("family", "how"),
     [
         ("qwen3_moe", "plain"),
-        ("qwen3_moe", "compiled"),
+        pytest.param("qwen3_moe", "compiled", marks=pytest.mark.long),
         ("minimax_m2", "checkpoint"),
         ("llama4_text", "reentrant"),
     ],

@@ -13,6 +13,7 @@ from tests.hf.models import assert_close, batch, gradients, save_with_tokenizer,
 from tests.hf.test_accelerate_lora import config, peft, randomized, step
 from tests.hf.test_loading import experts_of
 from tests.hf.test_trainer import trainer_for
+from tests.layers.toys import only
 
 READS_PACKED = tuple(map(int, peft.__version__.split(".")[:2])) >= (0, 22)
 new_peft = pytest.mark.skipif(not READS_PACKED, reason="needs PEFT 0.22")
@@ -98,7 +99,7 @@ def test_generate_gives_stocks_text(publish, tmp_path):
     assert torch.equal(mapped, expected)
 
 
-@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize("offload", only([False, True], True))
 def test_a_whole_model_compiles(offload, tmp_path):
     folders.compressed_tensors(tmp_path)
     torch.compiler.reset()

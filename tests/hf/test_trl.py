@@ -9,6 +9,7 @@ import torch
 from moe_torch import add_lora, record_routing
 from moe_torch.hf import attach, replace_moe_layer
 from tests.hf.models import assert_close, batch, save_with_tokenizer, tiny, transformers
+from tests.layers.toys import paired
 
 trl, peft, datasets = map(pytest.importorskip, ("trl", "peft", "datasets"))
 pytestmark = pytest.mark.filterwarnings("error:row")
@@ -79,8 +80,7 @@ def weights(trainer):
     return {name: p for name, p in trainer.model.named_parameters() if p.requires_grad}
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("form", ["stock", "converted", "PeftModel"])
+@pytest.mark.parametrize(("kind", "form"), paired(KINDS, ["stock", "converted", "PeftModel"]))
 def test_losses_equal_stock_pefts_and_the_export_and_a_resumed_run_agree(
     kind, form, folder, tmp_path
 ):

@@ -13,7 +13,7 @@ from moe_torch import ClampedSwiGLU
 from moe_torch.ops.triton_backend import launch, obstacle, settings
 from tests.formats.cases import FORMATS
 from tests.kernels import compiler
-from tests.layers.toys import paired
+from tests.layers.toys import only, paired
 
 EPILOGUES = {"project_and_activate", "project_and_differentiate"}
 MATRIX = {"product", "outer", *EPILOGUES}
@@ -37,7 +37,7 @@ def assert_fit(variants, arch):
         assert variant.shared_kib <= ARCHITECTURES[arch].shared_kib, variant
 
 
-@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize("arch", only(ARCHITECTURES, "sm_90"))
 def test_the_benchmark_shapes_use_tensor_cores_and_pipelines_without_spilling(call, arch):
     names = list(SHAPES) if arch == "sm_90" else ["qwen3-32k"]
     variants = call(compiler.benchmark_shapes, arch, names, [0])
@@ -75,9 +75,7 @@ def assert_fast(variants, arch):
             assert variant.buffers >= 2, variant
 
 
-@pytest.mark.parametrize(
-    "arch", ["sm_90", *(pytest.param(a, marks=pytest.mark.long) for a in ("sm_100", "sm_120"))]
-)
+@pytest.mark.parametrize("arch", only(["sm_90", "sm_100", "sm_120"], "sm_90"))
 def test_fp8_products_use_fp8_tensor_cores(call, arch):
     kernels = MATRIX - {"outer"} | {"quantize_rows", "quantize_weights"}
     variants = call(compiler.variation, arch, 24576, kernels, fp8=True)
@@ -89,10 +87,11 @@ def test_fp8_products_use_fp8_tensor_cores(call, arch):
         assert not variant.spilled, variant
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "options", [{"dropout": 0.1}, {"dtype": torch.float32, "tf32": True}], ids=str
 )
-@pytest.mark.parametrize("arch", ["sm_90", pytest.param("sm_80", marks=pytest.mark.long)])
+@pytest.mark.parametrize("arch", ["sm_90", "sm_80"])
 def test_dropout_and_tf32_do_not_spill(call, arch, options):
     assert_fast(call(compiler.variation, arch, 24576, EPILOGUES, **options), arch)
 
@@ -133,6 +132,7 @@ def test_gpt_oss_layout_keeps_the_fast_path(call):
     assert [(v.product, v.buffers >= 3, v.spilled) for v in variants] == [("wgmma", True, 0)] * 2
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("arch", "tokens", "options"),
     [

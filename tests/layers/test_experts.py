@@ -6,7 +6,8 @@ from moe_core import Routing
 from moe_torch import MLPExperts, SharedExpert, SparseMLP, with_aux_loss
 from moe_torch.layers.recompute import Recompute
 from tests import reference
-from tests.layers.toys import MODES, gradients, paired
+from tests.conftest import ON_HARDWARE, TARGETS
+from tests.layers.toys import MODES, gradients, only, paired
 from tests.ops.cases import assert_near
 
 
@@ -52,6 +53,7 @@ def test_dropout_acts_in_training_only():
 @pytest.mark.parametrize(
     ("mode", "activation"), paired(["eager", "checkpoint", "reentrant"], ["silu", torch.tanh])
 )
+@pytest.mark.parametrize("target", only(TARGETS, *ON_HARDWARE), ids="-".join)
 def test_recompute_modes_give_the_same_gradients_with_noise_and_dropout(target, mode, activation):
     results = []
     for recompute, threshold in [(None, 2), ("full", 2), ("adaptive", 1), ("adaptive", 9)]:

@@ -31,7 +31,7 @@ from moe_torch import (
     with_aux_loss,
 )
 from tests import reference
-from tests.layers.toys import MAIN_MODES, MODES, checkpointed, compiled, gradients, paired
+from tests.layers.toys import MAIN_MODES, MODES, checkpointed, compiled, gradients, only, paired
 
 H, E = 8, 6
 IDS = torch.arange(10).view(2, 5)
@@ -330,7 +330,7 @@ def test_a_gate_that_is_no_router_is_named_in_a_warning(gate, message, use):
         use(model)
 
 
-@pytest.mark.parametrize("kind", ROUTERS)
+@pytest.mark.parametrize("kind", only(ROUTERS, "relu"))
 def test_each_example_learns_the_demo_text(kind):
     loss, slots = custom_routers.train(kind, 100)
     assert loss < 2.2  # A model of the previous byte alone cannot get below 2.3.

@@ -126,13 +126,9 @@ def test_checkpointing_changes_nothing(reentrant):
 @pytest.mark.parametrize(
     ("format", "fused", "backend"),
     [
-        *(
-            pytest.param(
-                f, True, "aot_eager", marks=() if f in ("int4", "nvfp4") else pytest.mark.long
-            )
-            for f in FORMATS
-        ),
-        ("nvfp4", False, "aot_eager"),
+        *(pytest.param(f, True, "aot_eager", marks=pytest.mark.long) for f in FORMATS[:4]),
+        ("nvfp4", True, "aot_eager"),
+        pytest.param("nvfp4", False, "aot_eager", marks=pytest.mark.long),
         pytest.param("int4", True, "inductor", marks=pytest.mark.long),
     ],
 )

@@ -93,9 +93,10 @@ def test_a_forward_in_flight_keeps_its_coefficients(kind, mode):
     ],
 )
 @pytest.mark.parametrize(
-    "change", [{"top_k": 3}, {"capacity_factor_train": 0.1, "min_capacity": 0}], ids=str
+    ("change", "kind"),
+    paired([{"top_k": 3}, {"capacity_factor_train": 0.1, "min_capacity": 0}], [Router, TopPRouter]),
+    ids=str,
 )
-@pytest.mark.parametrize("kind", [Router, TopPRouter])
 def test_a_recomputation_has_its_forwards_other_settings_or_is_refused(kind, change, mode):
     layer = build(kind, capacity_factor_train=1.0)
     arguments = layer, MODES[mode](layer), lambda: configure_routers(layer, **change)

@@ -73,3 +73,8 @@ def paired(first, second):
             marks = pytest.mark.long if is_long or (i - j) % min(len(first), len(second)) else ()
             pairs.append(pytest.param(a, b.values[0] if is_long else b, marks=marks))
     return pairs
+
+
+def only(cases, *default):
+    """These run by default, and the rest are long."""
+    return [c if c in default else pytest.param(c, marks=pytest.mark.long) for c in cases]

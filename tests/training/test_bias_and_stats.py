@@ -12,7 +12,7 @@ def biased(**options):
     return toy(bias_rate=0.001, balance_coef=None, z_coef=None, **options)
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", MAIN_MODES)
 def test_recomputation_counts_tokens_once(mode):
     layer = biased()
     MODES[mode](layer)(tokens(1, 1, 1, -1)).sum().backward()

@@ -10,17 +10,18 @@ from torch.distributed._composable import checkpoint as composable_checkpoint
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from moe_torch import MLPExperts, Router, RoutingRecord, SparseMLP, record_routing, replay_routing
-from tests.layers.toys import MODES, checkpointed, compiled, router_gradient, tokens, toy
+from tests.layers.toys import MODES, checkpointed, compiled, only, router_gradient, tokens, toy
 
 CALLS = {name: MODES[name] for name in ("eager", "checkpoint", "reentrant", "nested")}
 CALLS["compiled-in-reentrant"] = lambda layer: checkpointed(compiled(layer, fullgraph=False), True)
+MAIN_CALLS = only(CALLS, *list(CALLS)[:-1])
 
 
 def choice(*experts):
     return RoutingRecord({"": torch.tensor(experts)[:, None]})
 
 
-@pytest.mark.parametrize("mode", CALLS)
+@pytest.mark.parametrize("mode", MAIN_CALLS)
 @pytest.mark.parametrize("inside", [True, False])
 def test_training_uses_the_recorded_expert(mode, inside):
     layer = toy(balance_coef=0)
@@ -47,7 +48,7 @@ def test_forwards_in_flight_each_recompute_with_their_own_experts(mode):
     assert layer.experts.down_proj.grad.flatten().tolist() == pytest.approx([500.5, 3, 20])
 
 
-@pytest.mark.parametrize("mode", CALLS)
+@pytest.mark.parametrize("mode", MAIN_CALLS)
 @pytest.mark.parametrize("where", ["outside", "inside", "thread"])
 def test_a_recomputation_outlasts_its_block_and_its_record(mode, where):
     layer, record = toy((0.5, 0.3, 0.2), [1.0] * 3, balance_coef=0), choice(1)
@@ -130,7 +131,7 @@ def test_different_renumberings_are_told_apart():
         pass
 
 
-@pytest.mark.parametrize("mode", CALLS)
+@pytest.mark.parametrize("mode", MAIN_CALLS)
 def test_recomputation_records_nothing(mode):
     layer = toy(balance_coef=0)
     with record_routing(layer) as record:
