@@ -16,9 +16,9 @@ def barrier(tensor: Tensor) -> Tensor:
     """The same values. Wraps a scatter's result, and a gather's input, whose gradient is one."""
     if not (IS_NEEDED and torch.compiler.is_compiling() and tensor.is_cpu):
         return tensor
-    if torch.compiler.is_exporting():  # Other runtimes lack the operator.
-        return tensor
-    from moe_core.transforms import apply_opaquely
+    from moe_core.transforms import apply_opaquely, is_exporting
 
+    if is_exporting():  # Other runtimes lack the operator.
+        return tensor
     copy: Tensor = apply_opaquely("barrier", tensor)
     return copy

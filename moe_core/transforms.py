@@ -30,6 +30,12 @@ def apply_opaquely(name: str, *inputs: float | Tensor) -> Tensor:
     return result
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def is_exporting() -> bool:
+    """Untraced, as torch 2.11 takes its own function to be true in any traced code."""
+    return torch.compiler.is_exporting()
+
+
 class _WithoutSetupContext(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any) -> None:

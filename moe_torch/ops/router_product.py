@@ -41,7 +41,9 @@ def _in_torch(
     wide = checks.wide_dtype(torch.promote_types(rows.dtype, right.dtype))
     with no_autocast(rows):
         rows, right = finite_padding(rows, mask).to(wide), right.to(wide)
-        return (_flat(right).T @ _flat(rows) if over_tokens else rows @ right).to(dtype)
+        product = _flat(right).T @ _flat(rows) if over_tokens else rows @ right
+    # Compiled by torch 2.11, a Function whose result is an idle cast gets a gradient of zero.
+    return product if product.dtype == dtype else product.to(dtype)
 
 
 def _flat(tokens: Tensor) -> Tensor:
