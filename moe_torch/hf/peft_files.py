@@ -49,6 +49,19 @@ def join_peft(model: nn.Module, call: str) -> None:
         vars(model).update(save_pretrained=files.save_pretrained, load_adapter=files.load_adapter)
 
 
+def load_skipped_adapter(model: Any, checkpoint: Path) -> None:
+    """Where a checkpoint has adapters in subfolders, an older ``Trainer`` skips its main one."""
+    import transformers
+
+    is_old = tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27)
+    name = "adapter_config.json"
+    skipped = is_old and (checkpoint / name).exists() and any(checkpoint.glob(f"*/{name}"))
+    if skipped and is_peft_model(model) and "default" in model.peft_config:
+        active = model.active_adapters[0]
+        type(model).load_adapter(model, checkpoint, "default", is_trainable=active == "default")
+        model.set_adapter(active)
+
+
 class _Files:
     """Its methods take the place of one model's."""
 
@@ -87,6 +100,7 @@ class _Files:
         adapted = bool(find_adapters(model))
         # Trainer takes every subfolder for an adapter of that name.
         if adapted and folder.name == adapter_name == EXPERTS_FOLDER not in model.peft_config:
+            load_skipped_adapter(model, folder.parent)
             read_lora(model.get_base_model(), folder)
             return None
         result = type(model).load_adapter(model, model_id, adapter_name, *args, **kwargs)

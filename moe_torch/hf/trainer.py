@@ -21,6 +21,7 @@ from moe_torch.hf.adapters import (
 from moe_torch.hf.lora import accelerate_experts
 from moe_torch.hf.native import uses_interface
 from moe_torch.hf.parallel_trainer import is_parallel
+from moe_torch.hf.peft_files import load_skipped_adapter
 from moe_torch.hf.saving import check_stock_routing, read_tensors, write_model, write_tensors
 from moe_torch.layers.gates import find_biases, find_gates
 from moe_torch.layers.lora import FROZEN, LowRankAdapter
@@ -176,7 +177,11 @@ class _Attachment:
     ) -> None:
         if parallel_trainer.holds_state(self.trainer, resume_from_checkpoint):
             return  # The weights are read with the optimizer's state.
-        load = partial(inner, resume_from_checkpoint, *args, **kwargs)
+
+        def load() -> None:
+            inner(resume_from_checkpoint, *args, **kwargs)
+            load_skipped_adapter(self.trainer.model, Path(resume_from_checkpoint))
+
         self._load(load, resume_from_checkpoint)
 
     def _load_best_model(self, inner: Callable[[], None]) -> None:
