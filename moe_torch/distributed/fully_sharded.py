@@ -216,4 +216,9 @@ def _gate_policies(
 def _follow_schedule(model: Any, args: Any) -> None:
     """A split backward looks for its weights among the gathered parameters, and misses others."""
     if (pipeline := internals.running_pipeline()) is not None and pipeline.splits_backward:
+        if torch.__version__ < "2.12":  # It frees an autograd Function between the halves.
+            raise ValueError(
+                "this schedule splits backward, which fails in torch 2.11; upgrade torch to 2.13, "
+                "or use another schedule"
+            )
         model.set_reshard_after_forward(False)

@@ -71,4 +71,4 @@ def test_the_limit_is_a_product_no_larger_than_the_step():
     flops, calls = limit.products(2 * 10**3 + 100, torch.device("cpu"), torch.bfloat16)
     assert flops == 2 * 10**3
     assert {call().shape for call in calls.values()} == {(10, 10)}
-    assert "fp32" in calls
+    assert torch.float32 in {call().dtype for call in calls.values()}

@@ -199,10 +199,11 @@ def test_another_ranks_state_dict_is_refused_before_any_change(tmp_path, wrapper
 @on_ranks(4)
 def test_a_rank_loads_its_own_file_or_that_of_a_replica(tmp_path, setup, peer):
     saved, model = own_files(tmp_path, setup)
-    model.load_state_dict(torch.load(tmp_path / f"{dist.get_rank() ^ peer}.pt"))
+    safe = torch.__version__ >= "2.13"  # Before, torch does not list all of its own placements.
+    model.load_state_dict(torch.load(tmp_path / f"{dist.get_rank() ^ peer}.pt", weights_only=safe))
     assert_same(weights(model), weights(saved), rtol=0, atol=0)
     with pytest.raises(ValueError, match="another rank's shard"):
-        model.load_state_dict(torch.load(tmp_path / f"{dist.get_rank() ^ 1}.pt"))
+        model.load_state_dict(torch.load(tmp_path / f"{dist.get_rank() ^ 1}.pt", weights_only=safe))
 
 
 @on_ranks(2)

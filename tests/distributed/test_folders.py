@@ -232,6 +232,6 @@ def _adapt(folder, setup):
     ids=str,
 )
 def test_pefts_lora_on_sharded_experts_has_stocks_gradients(family, setup, tmp_path):
-    pytest.importorskip("peft")
+    pytest.importorskip("peft", "0.22" if setup.tensor_dim and family == "mixtral" else None)
     tiny(family, **DENSE[family]).save_pretrained(tmp_path)
     run(4, _adapt, folder=tmp_path, setup=setup)

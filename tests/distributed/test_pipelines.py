@@ -58,7 +58,13 @@ def assert_steps(found, expected):
             assert_same(own, {key: wanted[key] for key in own})
 
 
+SPLITS = torch.__version__ >= "2.12"
+splitting = pytest.mark.skipif(not SPLITS, reason="torch 2.11 cannot split our backward")
+
+
 def check(run):
+    if run.schedule in SPLIT and not SPLITS:
+        pytest.skip(splitting.kwargs["reason"])
     one = OneProcess(run)
     expected = [one.step(step) for step in range(2)]
     assert expected[0]["norm"] > 0.5, "nothing was clipped"
@@ -125,6 +131,7 @@ def step_save_or_load(run, path, saves):
     return [{key: value.tolist() for key, value in rank.step(step).items()} for step in (1, 2)]
 
 
+@splitting
 def test_a_balanced_checkpoint_loads_under_another_pipeline_and_on_one_process(tmp_path):
     first, second = Run("pp2 ep2", "zbv", dense=(0, 3)), Run("pp2 ep2", "1f1b", "ddp", dense=(0, 3))
     assert any(ranks.run(4, step_save_or_load, run=first, path=tmp_path, saves=True))
@@ -153,6 +160,7 @@ def drive(schedule, is_first, dtype=torch.float64):
 
 
 @on_ranks(2)
+@splitting
 def test_a_split_backward_in_bf16_does_each_product_once_and_keeps_every_gradient():
     rank, mesh, results = dist.get_rank(), mesh_of(pp=2, ep=1), []
     for kind in ("interleaved", "zero-bubble"):
@@ -206,6 +214,15 @@ def ddp_under_zero_bubble():
     drive(schedule_of(wrapped, "zero-bubble"), dist.get_rank() == 0)
 
 
+@pytest.mark.skipif(SPLITS, reason="needs torch 2.11")
+def test_an_old_torch_is_refused_a_split_backward():
+    with ranks.Pool(2) as pool:
+        outcome, text = pool.run(two_steps, run=Run("pp2 ep1", "zero-bubble"), until_error=False)[0]
+    assert outcome == "raised"
+    assert "upgrade torch" in text
+
+
+@splitting
 def test_spare_experts_under_a_split_backward_are_refused():
     with ranks.Pool(4) as pool:
         run = Run("pp2 ep2", "zero-bubble", spares=1)

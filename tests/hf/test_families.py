@@ -84,6 +84,8 @@ def test_logits_gradients_and_files_are_the_stock_models(family, tmp_path):
     assert_close(outputs[0].hidden_states, outputs[1].hidden_states)
     assert_close(gradients(ours), gradients(stock))
     assert files[0] == files[1]
+    if family == "exaone_moe" and transformers.__version__.startswith("5.17."):
+        return  # There it gives the block's output as the router's logits.
     inputs = {"input_ids": batch()["input_ids"], "use_cache": False, "output_router_logits": True}
     assert_close(*(m.eval().model(**inputs).get("router_logits") for m in (ours, stock)))
 

@@ -127,6 +127,8 @@ def test_our_balance_loss_takes_the_place_of_trls(kind, folder, tmp_path):
 
 @pytest.mark.parametrize(("kind", "key", "idle"), [("DPO", "loss", 0.6931), ("GRPO", "kl", 0.0)])
 def test_the_reference_model_is_without_add_loras_adapters(kind, key, idle, folder, tmp_path):
+    pytest.importorskip("peft", "0.22")  # An older one freezes ours, which attach then refuses.
+
     def build(name):
         torch.manual_seed(0)
         idle_adapter = lora(target_parameters=None, lora_alpha=1e-9)  # So that only ours acts.
