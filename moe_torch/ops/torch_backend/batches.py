@@ -83,6 +83,6 @@ def _suits_grouped_mm(like: Tensor, stack: Tensor | Packed) -> bool:
     """It has no fp64, and needs strides of a multiple of 16 bytes."""
     return (
         (isinstance(stack, Tensor) and stack.dtype == like.dtype != torch.float64)
-        and (stack.is_contiguous() or stack.mT.is_contiguous())
+        and blas.is_dense(stack)
         and stack.shape[1] % 8 == stack.shape[2] % 8 == 0
     )

@@ -33,7 +33,7 @@ def linear(rows: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
     count, (outputs, inputs) = rows.shape[0], weight.shape
     if is_widened(rows) and not _suits_dot_products(rows, weight):
         return _widened_linear(rows, weight, None, out)
-    if _suits_onednn(rows, outputs, inputs) and _is_dense(weight):
+    if _suits_onednn(rows, outputs, inputs) and is_dense(weight):
         return onednn_linear(layouts.extended(rows), weight)[:count]
     if _suits_bands(rows, weight):
         bands = math.gcd(outputs, _BANDS)
@@ -165,8 +165,8 @@ def _suits_dot_products(rows: Tensor, weight: Tensor) -> bool:
     return rows.shape[0] <= _DOT_ROWS and weight.stride(1) == 1 and weight.dtype == rows.dtype
 
 
-def _is_dense(weight: Tensor) -> bool:
-    return weight.is_contiguous() or weight.T.is_contiguous()
+def is_dense(weight: Tensor) -> bool:
+    return weight.is_contiguous() or weight.mT.is_contiguous()
 
 
 def is_widened(rows: Tensor) -> bool:

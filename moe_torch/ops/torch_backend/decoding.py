@@ -42,7 +42,8 @@ def decode(operands: Operands, indices: Tensor) -> Tensor:
         starts = torch.arange(0, indices.numel(), indices.shape[1], device="cpu")
     else:
         filled = indices >= 0
-        starts, weights = filled.sum(1).cumsum(0) - filled.sum(1), weights[filled]
+        counts = filled.sum(1)
+        starts, weights = counts.cumsum(0) - counts, weights[filled]
     # Gathers, scales and sums in one pass.
     y = functional.embedding_bag(
         plan.rows, out, starts, mode="sum", per_sample_weights=weights.flatten()

@@ -42,16 +42,16 @@ def plan_rows(operands: Operands, indices: Tensor) -> Plan | None:
     empty, counts = counts[0], counts[1:]
     if not (filled := len(chosen) - int(empty)):
         return None
-    dense = isinstance(up.data, Tensor) and isinstance(down.data, Tensor)
-    small = dense and up.data.shape[1] * x.shape[1] <= _SMALL_WEIGHT
     busy = counts.nonzero()[0]
-    rows_of = dict(zip(busy.tolist(), counts[busy].tolist(), strict=True))
     mean_rows, stacks = filled / len(busy), (up.data, down.data)
     # Past their copies, adapters need runs.
     adapted = filled > MOST_COPIES and (up.lora_a is not None or down.lora_a is not None)
     runs: list[Run] = []
     grouped: batches.Grouping | None = "dots"
     if adapted or not batches.suits_dots(x, mean_rows, *stacks):
+        dense = isinstance(up.data, Tensor) and isinstance(down.data, Tensor)
+        small = dense and up.data.shape[1] * x.shape[1] <= _SMALL_WEIGHT
+        rows_of = dict(zip(busy.tolist(), counts[busy].tolist(), strict=True))
         runs = _runs(rows_of, batches.most_batched_rows(x) if small else 0)
         grouped = None if adapted else batches.grouping(x, mean_rows, len(runs), *stacks)
 
