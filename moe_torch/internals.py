@@ -474,6 +474,14 @@ def all_to_all(rows: Tensor, send_counts: list[int], recv_counts: list[int], gro
 
 
 def all_gather(rows: Tensor, ranks: int, group: str) -> Tensor:
+    """All ranks' rows. On a CPU an all-to-all sends the same bytes, as gloo's gather is unsafe.
+
+    gloo's two threads write the name of each finished call to one string, without a lock. This
+    operator's name is long enough to lie on the heap, which is then now and again corrupted.
+    """
+    if rows.is_cpu:
+        counts = [rows.shape[0]] * ranks
+        return all_to_all(torch.cat([rows] * ranks), counts, counts, group)
     operator = torch.ops._c10d_functional.all_gather_into_tensor.default
     result: Tensor = operator(rows.contiguous(), ranks, group)
     return result

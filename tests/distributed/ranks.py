@@ -1,6 +1,7 @@
 """Running a test on real processes. They start once for each world size in a test module."""
 
 import atexit
+import faulthandler
 import functools
 import gc
 import importlib
@@ -53,7 +54,8 @@ class Pool:
                 try:
                     results[rank] = pipe.recv()
                 except (EOFError, ConnectionError):
-                    results[rank] = ("died", "")
+                    self.processes[rank].join(10)
+                    results[rank] = ("died", f"with exit code {self.processes[rank].exitcode}")
                 if until_error and results[rank][0] != "returned":
                     pytest.fail(f"rank {rank} {' '.join(results[rank])}", pytrace=False)
         return [results[rank] for rank in sorted(results)]
@@ -115,6 +117,7 @@ def everyones(value):
 
 def _serve(pipe, rank, size, backend, address):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
+    faulthandler.enable()
     gc.freeze()  # Or every collection would copy the pages shared with the server.
     torch.set_num_threads(1)
     if backend == "fake":
