@@ -78,3 +78,8 @@ def rows_needed(indices: Tensor, max_rows: int | None) -> int:
     if filled > rows:
         raise ValueError(f"{filled} slots are filled, but max_rows leaves only {rows} rows")
     return filled
+
+
+def power_of_two(n: int) -> int:
+    """The least power of two that is at least ``n``. Triton's own is slow to call."""
+    return 1 << max(n - 1, 0).bit_length()

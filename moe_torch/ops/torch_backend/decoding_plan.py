@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from moe_torch.ops.backend import Operands
+from moe_torch.ops.tensors import power_of_two
 from moe_torch.ops.torch_backend import batches
 
 # Neighbouring experts share a batched product while a call costs as much as reading a weight.
@@ -82,18 +83,12 @@ def _runs(rows_of: dict[int, int], most_rows: int) -> list[Run]:
                 break
             counts.append(following)
         length = 1 << (len(counts).bit_length() - 1)
-        runs.append(
-            Run(first, length, _power_of_two(max(counts[:length])) if length > 1 else count)
-        )
+        runs.append(Run(first, length, power_of_two(max(counts[:length])) if length > 1 else count))
         done = first + length
     return runs
 
 
 def _stride_of_columns(count: int) -> int:
     """Aligned, and one of few, as oneDNN compiles code for each. A large power of two is slow."""
-    stride = max(_power_of_two(count), 8)
+    stride = max(power_of_two(count), 8)
     return stride + 32 if stride >= 256 else stride
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()

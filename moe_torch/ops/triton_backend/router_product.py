@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from moe_torch.kernels import router_product as kernels
+from moe_torch.ops.tensors import power_of_two
 from moe_torch.ops.triton_backend import launch
-from moe_torch.ops.triton_backend.settings import ceil_div, power_of_two
+from moe_torch.ops.triton_backend.settings import ceil_div
 
 _FEW_TOKENS, _LEAST_PIECE = 64, 256
 

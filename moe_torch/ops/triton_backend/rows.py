@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from moe_torch.kernels.scheduling import list_tiles
+from moe_torch.ops.tensors import power_of_two
 from moe_torch.ops.triton_backend import launch
-from moe_torch.ops.triton_backend.settings import ceil_div, power_of_two
+from moe_torch.ops.triton_backend.settings import ceil_div
 
 
 class Quantized(NamedTuple):

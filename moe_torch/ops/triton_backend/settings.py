@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from moe_torch.ops.tensors import power_of_two
+
 
 class Machine(NamedTuple):
     arch: int | str  # 90 for sm_90, or a name such as "gfx942"
@@ -146,11 +148,6 @@ def outer_tiles(
     table = family(arch)
     tiles = (table.exact,) if itemsize == 4 else table.long if load > _LONG_SUM else table.short
     return _fitted(_plain(tiles), load, height, width, None)
-
-
-def power_of_two(n: int) -> int:
-    """The least power of two that is at least ``n``. Triton's own is slow to call."""
-    return 1 << max(n - 1, 0).bit_length()
 
 
 def ceil_div(n: int, d: int) -> int:

@@ -8,9 +8,10 @@ from torch import Tensor
 from moe_core import sort_by_expert
 from moe_torch.kernels import combine as sums
 from moe_torch.kernels import sort as sorting
+from moe_torch.ops.tensors import power_of_two
 from moe_torch.ops.triton_backend import launch
 from moe_torch.ops.triton_backend.rows import expert_lanes
-from moe_torch.ops.triton_backend.settings import ceil_div, power_of_two
+from moe_torch.ops.triton_backend.settings import ceil_div
 
 _BLOCK = 128
 _LEAST_CHUNK = 512  # So few slots are sorted by one program, in one launch.

@@ -6,8 +6,9 @@ from torch import Tensor
 from moe_core import Routing
 from moe_core.scores import selection_scores
 from moe_torch.kernels import topk
+from moe_torch.ops.tensors import power_of_two
 from moe_torch.ops.triton_backend import launch
-from moe_torch.ops.triton_backend.settings import ceil_div, power_of_two
+from moe_torch.ops.triton_backend.settings import ceil_div
 
 
 def top_k(

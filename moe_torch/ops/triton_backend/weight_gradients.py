@@ -7,10 +7,11 @@ from torch import Tensor
 
 from moe_torch.kernels import outer as kernels
 from moe_torch.ops.projection import Projection, ProjectionGradients
+from moe_torch.ops.tensors import power_of_two
 from moe_torch.ops.triton_backend import launch, settings
 from moe_torch.ops.triton_backend.products import low_rank
 from moe_torch.ops.triton_backend.rows import Groups, Rows, expert_lanes
-from moe_torch.ops.triton_backend.settings import ceil_div, power_of_two
+from moe_torch.ops.triton_backend.settings import ceil_div
 
 # Below this, a piece's fp32 partial costs more traffic than the cut saves time.
 _LEAST_PIECE = 2048
