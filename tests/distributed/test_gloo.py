@@ -1,4 +1,7 @@
-"""gloo can corrupt the heap when its functional all-gather ends together with another call."""
+"""Two races of gloo's worker threads: between overlapping all-gathers, and with Python's exit."""
+
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -7,7 +10,7 @@ import torch.distributed as dist
 from moe_torch import internals
 from moe_torch.distributed.traffic import Traffic
 from tests.distributed.models import Model, Setup, backward, tokens
-from tests.distributed.ranks import on_ranks
+from tests.distributed.ranks import TIMEOUT, on_ranks
 
 
 @pytest.mark.parametrize(
@@ -39,3 +42,24 @@ def test_gathers_under_way_together_give_the_rows_in_the_order_of_the_ranks(roun
         pending = [internals.all_gather(rows, 2, dist.group.WORLD.group_name) for rows in own]
         for gathered, expected in zip(pending, both, strict=True):
             assert torch.equal(internals.wait_for(gathered), expected)
+
+
+# The main thread keeps the GIL, so gloo's thread still waits for it at the end.
+ENDS_ON_A_COLLECTIVE = """
+import os, sys, time, torch, torch.distributed as dist
+import moe_torch.distributed
+
+os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+sys.setswitchinterval(60)
+dist.all_gather([torch.empty(1 << 22)], torch.ones(1 << 22), async_op=True)
+end = time.monotonic() + 0.5
+while time.monotonic() < end:
+    pass
+"""
+
+
+def test_a_program_that_ends_on_a_collective_exits_cleanly():
+    command = [sys.executable, "-c", ENDS_ON_A_COLLECTIVE]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
+    assert result.returncode == 0, result.stderr
