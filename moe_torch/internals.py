@@ -479,7 +479,8 @@ def all_gather(rows: Tensor, ranks: int, group: str) -> Tensor:
     gloo's two threads write the name of each finished call to one string, without a lock. This
     operator's name is long enough to lie on the heap, which is then now and again corrupted.
     """
-    if rows.is_cpu:
+    # Under torch 2.11 the fake group's all-to-all leaves its result unwritten.
+    if rows.is_cpu and (torch.compiler.is_compiling() or not moves_nothing(group)):
         counts = [rows.shape[0]] * ranks
         return all_to_all(torch.cat([rows] * ranks), counts, counts, group)
     operator = torch.ops._c10d_functional.all_gather_into_tensor.default

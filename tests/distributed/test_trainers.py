@@ -156,7 +156,7 @@ SPARE = {"spare_experts": 1, "flops_per_byte": 0}
 def test_three_steps_equal_one_processs_and_resume_on_other_ranks(
     kind, method, first, second, folder, run, tmp_path
 ):
-    if method == "peft" and first.tensor_dim:
+    if method == "peft" and (first.tensor_dim or second.tensor_dim):
         pytest.importorskip("peft", "0.22")
     common = {"kind": kind, "method": method, "folder": folder}
     if method in ("full", "peft"):  # Which stock transformers and PEFT can run.
