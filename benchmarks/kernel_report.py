@@ -19,7 +19,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from moe_torch.layers.quantization import pack_stack
+from moe_torch.layers.experts.quantize import pack_stack
 from moe_torch.ops import triton_backend
 from moe_torch.ops.activations import describe
 from moe_torch.ops.backend import Gradients, Operands

@@ -5,12 +5,12 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from moe_torch.layers.block import MoEBlock
-from moe_torch.layers.experts import MLPExperts
-from moe_torch.layers.grouped_linear import GroupedLinear
-from moe_torch.layers.lora import merge_lora
-from moe_torch.layers.quantization import dequantize_experts
-from moe_torch.layers.router import Router
-from moe_torch.layers.shared import SharedExpert
+from moe_torch.layers.experts.grouped_linear import GroupedLinear
+from moe_torch.layers.experts.lora import merge_lora
+from moe_torch.layers.experts.mlp import MLPExperts
+from moe_torch.layers.experts.quantize import dequantize_experts
+from moe_torch.layers.experts.shared import SharedExpert
+from moe_torch.layers.router.router import Router
 from moe_torch.layers.sparse_mlp import SparseMLP
 from moe_torch.lora import add_lora
 from moe_torch.ops.activations import ClampedSwiGLU

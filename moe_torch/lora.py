@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from moe_core import checks
-from moe_torch.layers.lora import Size, add_adapters
+from moe_torch.layers.experts.lora import Size, add_adapters
 
 Model = TypeVar("Model", bound=nn.Module)
 

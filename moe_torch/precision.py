@@ -5,7 +5,7 @@ from typing import TypeVar
 from torch import nn
 
 from moe_core import checks
-from moe_torch.layers.experts import find_experts
+from moe_torch.layers.experts.mlp import find_experts
 
 Model = TypeVar("Model", bound=nn.Module)
 

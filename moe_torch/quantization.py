@@ -4,7 +4,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from moe_torch.layers.quantization import pack_experts
+from moe_torch.layers.experts.quantize import pack_experts
 
 Model = TypeVar("Model", bound=nn.Module)
 

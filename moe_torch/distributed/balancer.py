@@ -18,12 +18,12 @@ from moe_torch.distributed.fully_sharded import holds_back_gradients
 from moe_torch.distributed.layout import Layout
 from moe_torch.distributed.optimizer_state import Optimizers, as_list, is_scalar
 from moe_torch.distributed.replicas import group_of, reshard
-from moe_torch.layers.dispatch import as_one_model, is_pipeline_stage
-from moe_torch.layers.initialization import box_at, local_part
-from moe_torch.layers.ledger import Window
-from moe_torch.layers.policy import GateOwner, RoutingPolicy
-from moe_torch.layers.renumbering import renumber_indices_, router_tensors
-from moe_torch.layers.router import Router
+from moe_torch.layers.common.init import box_at, local_part
+from moe_torch.layers.common.protocols import as_one_model, is_pipeline_stage
+from moe_torch.layers.ledger.ledger import Window
+from moe_torch.layers.router.policy import GateOwner, RoutingPolicy
+from moe_torch.layers.router.renumbering import renumber_indices_, router_tensors
+from moe_torch.layers.router.router import Router
 from moe_torch.layers.sparse_mlp import SparseMLP
 
 

@@ -21,9 +21,9 @@ from moe_torch.distributed.replicas import group_of
 from moe_torch.distributed.settings import differences
 from moe_torch.distributed.sharding import layout_of
 from moe_torch.distributed.storage import Pieces, pieces_of
-from moe_torch.layers.dispatch import LocalDispatcher, as_one_model
-from moe_torch.layers.ledger import Ledger, Window
-from moe_torch.layers.policy import RoutingPolicy
+from moe_torch.layers.common.protocols import LocalDispatcher, as_one_model
+from moe_torch.layers.ledger.ledger import Ledger, Window
+from moe_torch.layers.router.policy import RoutingPolicy
 
 # The counts that steer training. Statistics are each rank's own, and start afresh.
 _WINDOWS = [Window.BIAS, Window.BALANCER]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moe_torch.distributed.agreement import gather, together
 from moe_torch.distributed.storage import pieces_of
-from moe_torch.layers.dispatch import device_for
+from moe_torch.layers.common.protocols import device_for
 
 
 class Request(NamedTuple):

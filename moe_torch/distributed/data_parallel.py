@@ -16,9 +16,9 @@ from moe_torch import internals
 from moe_torch.distributed.layout import Layout
 from moe_torch.distributed.replicas import confine, mesh_over, sync_parameters
 from moe_torch.distributed.sharding import ExpertSharding, layout_of, sharded_experts
-from moe_torch.layers.experts import MLPExperts
-from moe_torch.layers.initialization import local_part
-from moe_torch.layers.quantization import check_in_memory
+from moe_torch.layers.common.init import local_part
+from moe_torch.layers.experts.mlp import MLPExperts
+from moe_torch.layers.experts.quantize import check_in_memory
 
 # The attribute by which a layer knows our wrapper from a plain one.
 REDUCER = "_expert_reducer"

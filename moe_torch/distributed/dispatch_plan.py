@@ -16,7 +16,7 @@ from moe_torch import internals
 from moe_torch.distributed import headers
 from moe_torch.distributed.exchanges import AllGather, Exchange, all_to_all_of
 from moe_torch.distributed.layout import Layout, size_of
-from moe_torch.layers.dispatch import Loans
+from moe_torch.layers.common.protocols import Loans
 
 
 class Stage(NamedTuple):

@@ -13,9 +13,9 @@ from moe_torch.distributed.dtensor_inputs import run_on_pieces
 from moe_torch.distributed.headers import LAYER_BITS, Form
 from moe_torch.distributed.sharding import ExpertSharding
 from moe_torch.distributed.token_exchange import Steps, TokenExchange
-from moe_torch.layers.dispatch import Dispatcher
-from moe_torch.layers.experts import MLPExperts
-from moe_torch.layers.policy import RoutingPolicy
+from moe_torch.layers.common.protocols import Dispatcher
+from moe_torch.layers.experts.mlp import MLPExperts
+from moe_torch.layers.router.policy import RoutingPolicy
 from moe_torch.layers.sparse_mlp import SparseMLP
 
 

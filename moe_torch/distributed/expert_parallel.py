@@ -21,12 +21,12 @@ from moe_torch.distributed.replicas import broadcast_state
 from moe_torch.distributed.replicated import SharedSeed
 from moe_torch.distributed.sharding import ExpertSharding, split_dim
 from moe_torch.distributed.state_dict import refuse_foreign_shards
-from moe_torch.layers.dispatch import LAYOUT, Dim
-from moe_torch.layers.experts import MLPExperts
-from moe_torch.layers.policy import RoutingPolicy
-from moe_torch.layers.quantization import check_in_memory
+from moe_torch.layers.common.peft_wrappers import unwrapped, variants
+from moe_torch.layers.common.protocols import LAYOUT, Dim
+from moe_torch.layers.experts.mlp import MLPExperts
+from moe_torch.layers.experts.quantize import check_in_memory
+from moe_torch.layers.router.policy import RoutingPolicy
 from moe_torch.layers.sparse_mlp import SparseMLP
-from moe_torch.layers.wrappers import unwrapped, variants
 from moe_torch.ops import fp8
 
 DISPATCHERS = ("alltoall", "hierarchical", "allgather")

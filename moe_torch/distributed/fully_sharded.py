@@ -23,12 +23,12 @@ from moe_torch.distributed.layout import Layout, merge
 from moe_torch.distributed.replicas import confine, mesh_over, sync_parameters
 from moe_torch.distributed.sharding import layout_of, sharded_experts
 from moe_torch.layers.block import MoEBlock
-from moe_torch.layers.dispatch import is_pipeline_stage
-from moe_torch.layers.experts import MLPExperts
-from moe_torch.layers.policy import policy_of
-from moe_torch.layers.router import Router
+from moe_torch.layers.common.peft_wrappers import unwrapped
+from moe_torch.layers.common.protocols import is_pipeline_stage
+from moe_torch.layers.experts.mlp import MLPExperts
+from moe_torch.layers.router.policy import policy_of
+from moe_torch.layers.router.router import Router
 from moe_torch.layers.sparse_mlp import SparseMLP
-from moe_torch.layers.wrappers import unwrapped
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -13,9 +13,9 @@ from torch.distributed.tensor import DTensor
 from moe_core import checks
 from moe_torch import internals
 from moe_torch.distributed.replicas import reshard
-from moe_torch.layers.dispatch import as_one_model
-from moe_torch.layers.experts import MLPExperts
-from moe_torch.layers.initialization import local_part
+from moe_torch.layers.common.init import local_part
+from moe_torch.layers.common.protocols import as_one_model
+from moe_torch.layers.experts.mlp import MLPExperts
 
 
 def parameter_groups(model: nn.Module) -> list[dict[str, Any]]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from moe_core import checks
 from moe_torch import internals
-from moe_torch.layers import registry
+from moe_torch.layers.common import handles
 
 DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 LAYER_BITS, COMPILED = 20, 2
@@ -171,7 +171,7 @@ def _check_forms(forms: list[Form], group: str) -> int:
 
 @torch.library.custom_op("moe_torch::describe_call", mutates_args=())
 def _describe_op(key: Tensor, form: list[int], like: Tensor) -> Tensor:
-    return like.new_full((1,), registry.find(key).completed(Form(*form)).packed())
+    return like.new_full((1,), handles.find(key).completed(Form(*form)).packed())
 
 
 @torch.library.custom_op(

@@ -13,7 +13,7 @@ from torch.autograd.function import once_differentiable
 
 from moe_core import Routing
 from moe_torch import internals
-from moe_torch.layers.dispatch import RunStack
+from moe_torch.layers.common.protocols import RunStack
 from moe_torch.ops.projection import Projection, put_together, take_apart
 
 Pair = tuple[Projection, Projection]

@@ -13,8 +13,8 @@ from moe_torch.distributed.settings import settings_of
 from moe_torch.distributed.sharding import folded_parameters
 from moe_torch.distributed.storage import Pieces, pieces_of
 from moe_torch.internals import plain_name, uncompiled
-from moe_torch.layers.experts import MLPExperts
-from moe_torch.layers.ledger import Ledger
+from moe_torch.layers.experts.mlp import MLPExperts
+from moe_torch.layers.ledger.ledger import Ledger
 
 KEEP_NAMES = "let each stage keep the names that its layers have in the whole model"
 

@@ -12,9 +12,9 @@ from torch.distributed.tensor import DTensor
 from moe_torch.distributed.agreement import check_same
 from moe_torch.distributed.layout import merge
 from moe_torch.distributed.sharding import layout_of
-from moe_torch.layers.dispatch import LocalDispatcher
-from moe_torch.layers.initialization import local_part
-from moe_torch.layers.ledger import Ledger
+from moe_torch.layers.common.init import local_part
+from moe_torch.layers.common.protocols import LocalDispatcher
+from moe_torch.layers.ledger.ledger import Ledger
 
 _WRAPPED_OVER = "_moe_torch_ranks"
 

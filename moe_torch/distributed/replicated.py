@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from moe_torch import internals
 from moe_torch.distributed.dispatch_plan import Stage
-from moe_torch.layers.policy import GateOwner
-from moe_torch.layers.router import Router
-from moe_torch.layers.shared import SharedExpert
+from moe_torch.layers.experts.shared import SharedExpert
+from moe_torch.layers.router.policy import GateOwner
+from moe_torch.layers.router.router import Router
 
 
 class SharedSeed:

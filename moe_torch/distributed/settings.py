@@ -7,12 +7,12 @@ from typing import Any
 from torch import nn
 
 from moe_torch.layers.block import MoEBlock
-from moe_torch.layers.experts import MLPExperts
-from moe_torch.layers.lora import LowRankAdapter
-from moe_torch.layers.policy import RoutingPolicy
-from moe_torch.layers.router import Router
-from moe_torch.layers.rules import Rules
-from moe_torch.layers.shared import SharedExpert
+from moe_torch.layers.experts.lora import LowRankAdapter
+from moe_torch.layers.experts.mlp import MLPExperts
+from moe_torch.layers.experts.shared import SharedExpert
+from moe_torch.layers.router.policy import RoutingPolicy
+from moe_torch.layers.router.router import Router
+from moe_torch.layers.router.rules import Rules
 from moe_torch.ops.activations import Activation, ClampedSwiGLU
 
 # By module and then by setting. Values are text, which any release can load and compare.

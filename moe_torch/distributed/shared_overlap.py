@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from moe_torch import internals
-from moe_torch.layers.dispatch import Shared
+from moe_torch.layers.common.protocols import Shared
 
 
 class SharedOverlap:

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from moe_torch.layers.initialization import box_at
+from moe_torch.layers.common.init import box_at
 
 
 def refuse_foreign_shards(modules: Iterable[nn.Module]) -> None:

@@ -41,7 +41,7 @@ from moe_torch.distributed import checksums, directory
 from moe_torch.distributed.agreement import gather, together
 from moe_torch.distributed.checksums import Checksums, Span
 from moe_torch.distributed.directory import MANIFEST, METADATA, STATE
-from moe_torch.layers.initialization import local_part
+from moe_torch.layers.common.init import local_part
 
 VERSION = 2
 

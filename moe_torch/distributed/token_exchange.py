@@ -14,9 +14,9 @@ from moe_torch.distributed.dispatch_plan import DispatchPlan, Stage, plan_by_loa
 from moe_torch.distributed.exchanges import Exchange, InFp8, Slices, Transfer, resized, start, wait
 from moe_torch.distributed.headers import COMPILED, DTYPES, Form
 from moe_torch.distributed.shared_overlap import SharedOverlap
-from moe_torch.layers import registry
-from moe_torch.layers.dispatch import LocalExperts, MaxRows, Shared
-from moe_torch.layers.profiling import stage
+from moe_torch.layers.common import handles
+from moe_torch.layers.common.profiling import stage
+from moe_torch.layers.common.protocols import LocalExperts, MaxRows, Shared
 from moe_torch.ops.tensors import compute_dtype
 
 _start_dispatch, _wait_dispatch = stage("dispatch")(start), stage("dispatch")(wait)
@@ -44,10 +44,10 @@ class TokenExchange:
         self.num_experts, self.stages, self.replicated = num_experts, stages, replicated
         self.chunks, self.max_tokens = chunks if stages else 1, max_tokens
         self.borrowing = borrowing
-        self.key = registry.register(self)[1]
+        self.key = handles.register(self)[1]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, key=registry.register(self)[1])
+        vars(self).update(state, key=handles.register(self)[1])
 
     def __call__(
         self,

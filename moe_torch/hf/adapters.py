@@ -17,14 +17,14 @@ from moe_torch.hf import private_api
 from moe_torch.hf.low_rank import peft_swaps_factors
 from moe_torch.hf.peft_switches import owners_of
 from moe_torch.hf.saving import check_stock_routing, read_tensors, write_tensors
-from moe_torch.layers.experts import MLPExperts, check_whole, find_experts, matrix_shape
-from moe_torch.layers.factors import SIDES
-from moe_torch.layers.lora import (
+from moe_torch.layers.experts.factors import SIDES
+from moe_torch.layers.experts.lora import (
     LowRankAdapter,
     Size,
     find_adapters,
     train_only_adapters,
 )
+from moe_torch.layers.experts.mlp import MLPExperts, check_whole, find_experts, matrix_shape
 
 # For each side of one layer's experts: its size, A[E, r, in] and B[E, out, r].
 _Loaded = dict[str, tuple[Size, Tensor, Tensor]]

@@ -10,7 +10,7 @@ from torch import Tensor
 from moe_core import Routing
 from moe_torch.hf import private_api
 from moe_torch.hf.native import gating_of, names_of, projections_of
-from moe_torch.layers.factors import Factors, adapted
+from moe_torch.layers.experts.factors import Factors, adapted
 from moe_torch.ops.activations import WholeActivation
 from moe_torch.ops.mlp import check_projections, run_experts
 from moe_torch.ops.spec import Spec

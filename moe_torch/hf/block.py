@@ -14,16 +14,22 @@ from moe_torch.hf.families import Family, check_honoured, stock_name
 from moe_torch.hf.lora import accelerate_where_needed
 from moe_torch.hf.native import activation_of
 from moe_torch.hf.padding import MaskCarrier
-from moe_torch.layers.dispatch import LocalDispatcher
-from moe_torch.layers.experts import MLPExperts
-from moe_torch.layers.initialization import initialize, is_dtensor, weight_std
-from moe_torch.layers.policy import BIAS_NAME, GateOwner, RoutingPolicy, keeping_fp32, policy_of
-from moe_torch.layers.profiling import stage
-from moe_torch.layers.renumbering import RouterTensors
-from moe_torch.layers.rules import Rules
-from moe_torch.layers.shared import lean_mlp
+from moe_torch.layers.common.init import initialize, is_dtensor, weight_std
+from moe_torch.layers.common.peft_wrappers import unwrapped, variants
+from moe_torch.layers.common.profiling import stage
+from moe_torch.layers.common.protocols import LocalDispatcher
+from moe_torch.layers.experts.mlp import MLPExperts
+from moe_torch.layers.experts.shared import lean_mlp
+from moe_torch.layers.router.policy import (
+    BIAS_NAME,
+    GateOwner,
+    RoutingPolicy,
+    keeping_fp32,
+    policy_of,
+)
+from moe_torch.layers.router.renumbering import RouterTensors
+from moe_torch.layers.router.rules import Rules
 from moe_torch.layers.sparse_mlp import SparseMLP
-from moe_torch.layers.wrappers import unwrapped, variants
 
 _PLAIN_MLP = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 # They describe the native router, so another value would not be its function.

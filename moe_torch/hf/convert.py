@@ -19,12 +19,12 @@ from moe_torch.hf.native_block import keep_placement
 from moe_torch.hf.probe import probe
 from moe_torch.hf.replica import kind_of
 from moe_torch.hf.saving import GuardedSave
-from moe_torch.layers.experts import MLPExperts
-from moe_torch.layers.policy import BIAS_NAME, RoutingPolicy, policy_of
-from moe_torch.layers.recompute import Recompute
-from moe_torch.layers.rules import Rules
+from moe_torch.layers.common.peft_wrappers import router_weight, variants
+from moe_torch.layers.experts.mlp import MLPExperts
+from moe_torch.layers.experts.recompute import Recompute
+from moe_torch.layers.router.policy import BIAS_NAME, RoutingPolicy, policy_of
+from moe_torch.layers.router.rules import Rules
 from moe_torch.layers.sparse_mlp import SparseMLP
-from moe_torch.layers.wrappers import router_weight, variants
 
 Model = TypeVar("Model", bound=nn.Module)
 

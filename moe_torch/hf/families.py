@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from moe_core import Routing
 from moe_core.barrier import barrier
-from moe_torch.layers.rules import Rules
+from moe_torch.layers.router.rules import Rules
 
 # They need a formula for the router's choice.
 _CHOICE_OPTIONS = (

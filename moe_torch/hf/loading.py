@@ -15,8 +15,8 @@ from moe_torch.hf.convert import replace_moe_layer
 from moe_torch.hf.folders.files import Files, find_folder
 from moe_torch.hf.folders.reading import Reader
 from moe_torch.hf.folders.stacked_copy import mapped_layers
-from moe_torch.layers.experts import find_experts
-from moe_torch.layers.holding import hold
+from moe_torch.layers.experts.holding import hold
+from moe_torch.layers.experts.mlp import find_experts
 from moe_torch.ops.offload import Prefetcher
 
 if TYPE_CHECKING:

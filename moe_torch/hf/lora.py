@@ -10,7 +10,7 @@ from moe_torch.hf import private_api
 from moe_torch.hf.backend import register
 from moe_torch.hf.low_rank import is_plain, low_rank_side
 from moe_torch.hf.native import uses_interface
-from moe_torch.layers.experts import MLPExperts
+from moe_torch.layers.experts.mlp import MLPExperts
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -6,8 +6,8 @@ from torch import nn
 
 from moe_torch.hf import private_api
 from moe_torch.hf.native import names_of, uses_interface
-from moe_torch.layers.experts import MLPExperts
-from moe_torch.layers.factors import SIDES
+from moe_torch.layers.experts.factors import SIDES
+from moe_torch.layers.experts.mlp import MLPExperts
 
 
 def low_rank_side(experts: Any, parameter: str) -> str | None:

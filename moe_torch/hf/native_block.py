@@ -15,8 +15,8 @@ from moe_torch.hf import private_api
 from moe_torch.hf.block import ConvertedBlock
 from moe_torch.hf.copies import settings_of
 from moe_torch.hf.families import Family
-from moe_torch.layers.accounting import count_with
-from moe_torch.layers.profiling import stage
+from moe_torch.layers.common.profiling import stage
+from moe_torch.layers.ledger.autograd import count_with
 
 
 class _NativeSubclass(ConvertedBlock):

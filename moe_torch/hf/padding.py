@@ -18,8 +18,8 @@ from torch import Tensor, nn
 
 from moe_torch import internals
 from moe_torch.hf import private_api
-from moe_torch.layers.sequences import argument_names
-from moe_torch.layers.wrappers import unwrapped
+from moe_torch.layers.common.peft_wrappers import unwrapped
+from moe_torch.layers.router.token_matching import argument_names
 
 _KEYWORD = "moe_torch_mask"
 

@@ -18,8 +18,8 @@ from moe_torch.distributed.gradients import clip_grad_norm_
 from moe_torch.distributed.replicas import reshard, state_of
 from moe_torch.distributed.sharding import layout_of, sharded_experts
 from moe_torch.hf.adapters import has_peft_adapter
-from moe_torch.layers.initialization import is_dtensor
-from moe_torch.layers.lora import LowRankAdapter
+from moe_torch.layers.common.init import is_dtensor
+from moe_torch.layers.experts.lora import LowRankAdapter
 
 FOLDER = "moe_torch_checkpoint"  # In each of the trainer's checkpoints.
 

@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 
 from moe_torch.hf.lora import peft_layers, peft_on_experts
-from moe_torch.layers.experts import MLPExperts
-from moe_torch.layers.lora import LowRankAdapter, find_adapters, remove_adapter
+from moe_torch.layers.experts.lora import LowRankAdapter, find_adapters, remove_adapter
+from moe_torch.layers.experts.mlp import MLPExperts
 from moe_torch.layers.sparse_mlp import SparseMLP
 
 

@@ -22,9 +22,9 @@ from moe_torch.hf.native_block import (
 )
 from moe_torch.hf.replica import replica_of
 from moe_torch.hf.structure import refuse
-from moe_torch.layers.policy import RoutingPolicy
-from moe_torch.layers.rules import Rules
-from moe_torch.layers.wrappers import router_weight
+from moe_torch.layers.common.peft_wrappers import router_weight
+from moe_torch.layers.router.policy import RoutingPolicy
+from moe_torch.layers.router.rules import Rules
 
 _SCALES = ("routed_scaling_factor", "router_scaling_factor", "route_scale")
 _TOLERANCE = 1e-4  # Of a token's largest value.

@@ -11,8 +11,8 @@ from moe_torch.hf import private_api
 from moe_torch.hf.copies import empty_copy, settings_of
 from moe_torch.hf.families import Family, stock_name
 from moe_torch.hf.native import layout_of, names_of, projections_of
-from moe_torch.layers.policy import RoutingPolicy
-from moe_torch.layers.wrappers import variants
+from moe_torch.layers.common.peft_wrappers import variants
+from moe_torch.layers.router.policy import RoutingPolicy
 
 _WIDTH = 4  # Of an expert.
 _MOST_DRAWN = 2**22  # Larger tensors are overlapping views of a short one.

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from moe_torch.hf import private_api
 from moe_torch.hf.block import ConvertedBlock, converted_blocks
 from moe_torch.hf.folders.writing import Writer
-from moe_torch.layers.initialization import is_dtensor
+from moe_torch.layers.common.init import is_dtensor
 
 _VERSION_KEY, _VERSION = "moe_torch_format", 1
 _NOT_FOR_OUR_FILES = ("push_to_hub", "variant", "distributed_checkpoint")

@@ -10,9 +10,9 @@ from moe_torch.hf.block import ConvertedBlock
 from moe_torch.hf.experts import has_tensors
 from moe_torch.hf.families import FORMATS, REFUSED_BLOCKS, Family, RouterFormat, stock_name
 from moe_torch.hf.native import gating_of, has_known_layout, uses_interface
-from moe_torch.layers.policy import BIAS_NAME, policy_of
+from moe_torch.layers.common.peft_wrappers import unwrapped, variants
+from moe_torch.layers.router.policy import BIAS_NAME, policy_of
 from moe_torch.layers.sparse_mlp import SparseMLP
-from moe_torch.layers.wrappers import unwrapped, variants
 
 _ROUTERS = ("gate", "router")
 _SHARED = ("shared_experts", "shared_expert", "shared_mlp")

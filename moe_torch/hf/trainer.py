@@ -23,12 +23,12 @@ from moe_torch.hf.native import uses_interface
 from moe_torch.hf.parallel_trainer import is_parallel
 from moe_torch.hf.peft_files import load_skipped_adapter
 from moe_torch.hf.saving import check_stock_routing, read_tensors, write_model, write_tensors
-from moe_torch.layers.gates import find_biases, find_gates
-from moe_torch.layers.lora import FROZEN, LowRankAdapter
-from moe_torch.layers.policy import BIAS_NAME, policy_of
-from moe_torch.layers.rules import Rules
+from moe_torch.layers.experts.lora import FROZEN, LowRankAdapter
+from moe_torch.layers.router.policy import BIAS_NAME, policy_of
+from moe_torch.layers.router.rules import Rules
 from moe_torch.training.aux_loss import with_aux_loss
 from moe_torch.training.bias import update_bias
+from moe_torch.training.gates import find_biases, find_gates
 from moe_torch.training.stats import routing_stats
 
 Trainer = TypeVar("Trainer")

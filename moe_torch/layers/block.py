@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_core import checks
-from moe_torch.layers.initialization import initialize, is_dtensor
+from moe_torch.layers.common.init import initialize, is_dtensor
 from moe_torch.layers.sparse_mlp import SparseMLP
 from moe_torch.ops.padding import finite_padding
 

@@ -8,15 +8,15 @@ from torch import Tensor, nn
 
 from moe_core import Routing, checks
 from moe_torch import internals
-from moe_torch.layers.accounting import count_with
-from moe_torch.layers.dispatch import Dispatcher, Loans, LocalDispatcher, Shared
-from moe_torch.layers.experts import MLPExperts
-from moe_torch.layers.initialization import blank_linear, checked_factory, initialize, is_dtensor
-from moe_torch.layers.policy import RoutingPolicy, policy_of
-from moe_torch.layers.profiling import stage
-from moe_torch.layers.router import Router
-from moe_torch.layers.shared import SharedExpert
-from moe_torch.layers.wrappers import forms_dense_update, unwrapped
+from moe_torch.layers.common.init import blank_linear, checked_factory, initialize, is_dtensor
+from moe_torch.layers.common.peft_wrappers import forms_dense_update, unwrapped
+from moe_torch.layers.common.profiling import stage
+from moe_torch.layers.common.protocols import Dispatcher, Loans, LocalDispatcher, Shared
+from moe_torch.layers.experts.mlp import MLPExperts
+from moe_torch.layers.experts.shared import SharedExpert
+from moe_torch.layers.ledger.autograd import count_with
+from moe_torch.layers.router.policy import RoutingPolicy, policy_of
+from moe_torch.layers.router.router import Router
 from moe_torch.ops.activations import Activation
 from moe_torch.ops.padding import finite_padding
 from moe_torch.ops.tensors import checkpointed

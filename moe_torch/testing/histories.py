@@ -18,13 +18,13 @@ from torch.utils.checkpoint import checkpoint
 
 from moe_core.testing.trial import Violation, running
 from moe_torch.distributed import load_checkpoint, save_checkpoint
-from moe_torch.layers.gates import find_biases, find_gates
-from moe_torch.layers.wrappers import router_weight
+from moe_torch.layers.common.peft_wrappers import router_weight
 from moe_torch.testing.reference import Expected, Reference, Term, attributes_of, state_of
 from moe_torch.testing.subject import Subject, seed_all
 from moe_torch.training.aux_loss import with_aux_loss
 from moe_torch.training.bias import update_bias
 from moe_torch.training.configure import configure_routers
+from moe_torch.training.gates import find_biases, find_gates
 from moe_torch.training.record import RoutingRecord
 from moe_torch.training.replay import record_routing, replay_routing
 from moe_torch.training.stats import routing_stats

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 from moe_core import checks
 from moe_core.testing.trial import Trial, Violation, check_callable, quiet_settings, running
-from moe_torch.layers.renumbering import renumber_indices_, router_tensors
-from moe_torch.layers.router import Router
+from moe_torch.layers.router.renumbering import renumber_indices_, router_tensors
+from moe_torch.layers.router.router import Router
 from moe_torch.layers.sparse_mlp import SparseMLP
 from moe_torch.testing.histories import Abilities, TrainingLoop, usual_histories
 from moe_torch.testing.reference import Reference, Twin

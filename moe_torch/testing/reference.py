@@ -7,13 +7,13 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from moe_torch.layers.gates import find_gates
-from moe_torch.layers.ledger import Ledger
-from moe_torch.layers.policy import RoutingPolicy
+from moe_torch.layers.ledger.ledger import Ledger
+from moe_torch.layers.router.policy import RoutingPolicy
 from moe_torch.testing.subject import Batch, seed_all
 from moe_torch.training.aux_loss import with_aux_loss
 from moe_torch.training.bias import update_bias
 from moe_torch.training.configure import configure_routers
+from moe_torch.training.gates import find_gates
 from moe_torch.training.record import RoutingRecord
 from moe_torch.training.replay import record_routing, replay_routing
 from moe_torch.training.stats import routing_stats

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from moe_core.testing.trial import Trial, Violation, show
-from moe_torch.layers.gates import find_gates
-from moe_torch.layers.wrappers import router_weight
+from moe_torch.layers.common.peft_wrappers import router_weight
+from moe_torch.training.gates import find_gates
 
 TOKENS = (2, 3)
 

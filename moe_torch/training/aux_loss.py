@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from moe_core import checks
-from moe_torch.layers.gates import find_gates
-from moe_torch.layers.ledger import Ledger
-from moe_torch.layers.loss_scale import LossScale
+from moe_torch.layers.ledger.ledger import Ledger
+from moe_torch.layers.ledger.loss_scale import LossScale
+from moe_torch.training.gates import find_gates
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

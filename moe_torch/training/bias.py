@@ -5,8 +5,8 @@ import torch.distributed as dist
 from torch import nn
 
 from moe_core import bias_update, quantile_update
-from moe_torch.layers.dispatch import LocalDispatcher
-from moe_torch.layers.gates import find_biases, find_gates
+from moe_torch.layers.common.protocols import LocalDispatcher
+from moe_torch.training.gates import find_biases, find_gates
 
 
 @torch.no_grad()

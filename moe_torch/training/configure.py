@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from moe_torch.layers.gates import find_with_parents
-from moe_torch.layers.policy import GateOwner
-from moe_torch.layers.router import Router
+from moe_torch.layers.router.policy import GateOwner
+from moe_torch.layers.router.router import Router
+from moe_torch.training.gates import find_with_parents
 
 
 def configure_routers(model: nn.Module, **settings: Any) -> None:

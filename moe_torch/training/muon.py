@@ -11,10 +11,10 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from moe_core import checks
-from moe_torch.layers.dispatch import Dim
-from moe_torch.layers.experts import MLPExperts
-from moe_torch.layers.grouped_linear import GroupedLinear
-from moe_torch.layers.initialization import is_dtensor, local_part
+from moe_torch.layers.common.init import is_dtensor, local_part
+from moe_torch.layers.common.protocols import Dim
+from moe_torch.layers.experts.grouped_linear import GroupedLinear
+from moe_torch.layers.experts.mlp import MLPExperts
 from moe_torch.ops.torch_backend.cpu import has_instructions
 
 _BATCH_ELEMENTS = 2**26  # Bounds the scratch memory of a step.

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from moe_core import checks
-from moe_torch.layers import sequences
-from moe_torch.layers.recorder import Recording
+from moe_torch.layers.router import token_matching
+from moe_torch.layers.router.replay import Recording
 
 _FORMAT, _VERSION = "moe-torch routing record", 1
 _UNREADABLE = (
@@ -80,7 +80,7 @@ class RoutingRecord:
             checks.check_shape("input_ids", input_ids, indices.shape[:2], "as the record's tokens")
         if attention_mask is not None:
             checks.check_shape("attention_mask", attention_mask, input_ids.shape, "as input_ids")
-        tokens = sequences.describe(input_ids, attention_mask)
+        tokens = token_matching.describe(input_ids, attention_mask)
         return self._like({name: (indices, tokens) for name, indices in self.indices.items()})
 
     def __getitem__(self, tokens: Any) -> Self:

@@ -7,9 +7,9 @@ from torch import nn
 
 from moe_core import checks
 from moe_torch import internals
-from moe_torch.layers.gates import find_gates
-from moe_torch.layers.policy import RoutingPolicy
-from moe_torch.layers.recorder import Recording, Replay
+from moe_torch.layers.router.policy import RoutingPolicy
+from moe_torch.layers.router.replay import Recording, Replay
+from moe_torch.training.gates import find_gates
 from moe_torch.training.record import Origin, RoutingRecord
 
 

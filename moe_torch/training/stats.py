@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from moe_core import load_stats
-from moe_torch.layers.gates import find_gates
-from moe_torch.layers.ledger import Window
-from moe_torch.layers.policy import RoutingPolicy
+from moe_torch.layers.ledger.ledger import Window
+from moe_torch.layers.router.policy import RoutingPolicy
+from moe_torch.training.gates import find_gates
 from moe_torch.training.heat_map import print_heat_map, save_heat_map
 
 

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 
 from moe_torch import distributed as md
 from moe_torch.distributed import storage
-from moe_torch.layers.ledger import Window
+from moe_torch.layers.ledger.ledger import Window
 from tests.distributed.models import (
     Model,
     Setup,

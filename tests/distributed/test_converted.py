@@ -7,8 +7,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from moe_torch import distributed as md
 from moe_torch import hf, with_aux_loss
-from moe_torch.layers.gates import find_gates
-from moe_torch.layers.ledger import Window
+from moe_torch.layers.ledger.ledger import Window
+from moe_torch.training.gates import find_gates
 from tests.distributed.models import Setup, assert_same, gradients
 from tests.distributed.ranks import on_ranks
 from tests.hf.discovery import FOUND, build, uses_experts_interface

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from moe_torch import distributed as md
 from moe_torch import hf, quantize_experts
 from moe_torch.hf.folders.files import Files
-from moe_torch.layers.experts import find_experts
+from moe_torch.layers.experts.mlp import find_experts
 from tests.distributed.models import Setup, assert_same, gradients
 from tests.distributed.ranks import mesh_of, run
 from tests.hf import folders

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from moe_torch import add_lora, dequantize_experts, quantize_experts
-from moe_torch.layers.holding import hold
+from moe_torch.layers.experts.holding import hold
 from moe_torch.ops.offload import Prefetcher
 from tests.formats.cases import FORMATS, moved
 from tests.gpu.test_layer import DEVICE, assert_near, assert_same, build, tokens

@@ -17,7 +17,7 @@ from moe_torch import (
     with_aux_loss,
 )
 from moe_torch.hf import replace_moe_layer
-from moe_torch.layers.gates import find_biases, find_gates
+from moe_torch.training.gates import find_biases, find_gates
 from tests.hf.discovery import FOUND, build, randomized, tiny_config, uses_experts_interface
 from tests.hf.models import assert_close, batch, gradients, transformers
 

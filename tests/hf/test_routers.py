@@ -13,7 +13,7 @@ from moe_torch import (
     with_aux_loss,
 )
 from moe_torch.hf import replace_moe_layer
-from moe_torch.layers.gates import find_biases, find_gates
+from moe_torch.training.gates import find_biases, find_gates
 from tests.hf.discovery import FOUND, build, uses_experts_interface
 from tests.hf.models import assert_close, batch, gradients, transformers
 from tests.hf.test_families import REFUSED, run

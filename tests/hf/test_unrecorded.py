@@ -5,8 +5,8 @@ import torch
 
 from moe_core import Routing
 from moe_torch import Router
-from moe_torch.layers.recorder import Replay
-from moe_torch.layers.rules import UNRECORDED
+from moe_torch.layers.router.replay import Replay
+from moe_torch.layers.router.rules import UNRECORDED
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from moe_torch import (
     with_aux_loss,
 )
 from moe_torch.hf import replace_moe_layer
-from moe_torch.layers.gates import find_biases
+from moe_torch.training.gates import find_biases
 from tests.hf.discovery import build
 from tests.hf.models import assert_close, batch, gradients
 

@@ -11,9 +11,9 @@ from torch.testing import assert_close
 
 import moe_core
 from moe_torch import Router, SparseMLP, routing_stats, with_aux_loss
-from moe_torch.layers.wide_linear import wide_linear
 from moe_torch.ops.balance import measure_routing
 from moe_torch.ops.triton_backend import launch
+from moe_torch.ops.wide_linear import wide_linear
 from tests.kernels.cases import DEVICE, dtypes, examples, interpreter_only, layouts, relaid
 from tests.kernels.test_topk import EXTREMES, problems
 

@@ -4,7 +4,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from moe_core import Routing
 from moe_torch import MLPExperts, SharedExpert, SparseMLP, with_aux_loss
-from moe_torch.layers.recompute import Recompute
+from moe_torch.layers.experts.recompute import Recompute
 from tests import reference
 from tests.conftest import ON_HARDWARE, TARGETS
 from tests.layers.toys import MODES, gradients, only, paired

@@ -17,7 +17,7 @@ from moe_torch.cli.options import naming
 from moe_torch.cli.train.corpus import Corpus
 from moe_torch.cli.train.model import LanguageModel
 from moe_torch.cli.train.ranks import Ranks
-from moe_torch.layers.initialization import local_part
+from moe_torch.layers.common.init import local_part
 
 _WARM_UP_STEPS = 30
 _HELD_OUT_WINDOWS, _WINDOWS_AT_ONCE = 512, 64

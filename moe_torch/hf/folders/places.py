@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from moe_torch.hf import private_api
-from moe_torch.layers.experts import MLPExperts
+from moe_torch.layers.experts.mlp import MLPExperts
 
 # llm-compressor's names for the experts of families whose own files are stacked.
 _UNSTACKED = re.compile(r"(.*)\.(\d+)\.(gate_up|gate|up|down)_proj\.weight")

@@ -16,8 +16,8 @@ from moe_torch.hf.folders.files import Files
 from moe_torch.hf.folders.places import Place, Places
 from moe_torch.hf.folders.published import Rows, Weight
 from moe_torch.hf.folders.schemes import BITS, Scheme, read_schemes
-from moe_torch.layers.experts import MLPExperts, find_experts, matrix_shape
-from moe_torch.layers.factors import SIDES
+from moe_torch.layers.experts.factors import SIDES
+from moe_torch.layers.experts.mlp import MLPExperts, find_experts, matrix_shape
 
 # For activations and the cache, which keep their dtype here.
 _UNUSED = re.compile(r".*(\.(input|output|[qkv])_(global_scale|scale|zero_point)|activation_scale)")

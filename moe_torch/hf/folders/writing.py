@@ -13,8 +13,8 @@ from moe_torch.hf.folders import published
 from moe_torch.hf.folders.places import Places
 from moe_torch.hf.folders.published import Rows
 from moe_torch.hf.folders.schemes import WHOLE, Scheme, compressed_tensors_config
-from moe_torch.layers.experts import MLPExperts, find_experts, matrix_shape
-from moe_torch.layers.factors import SIDES
+from moe_torch.layers.experts.factors import SIDES
+from moe_torch.layers.experts.mlp import MLPExperts, find_experts, matrix_shape
 
 
 class Writer:

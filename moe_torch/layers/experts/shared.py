@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from moe_core import checks
-from moe_torch.layers.initialization import (
+from moe_torch.layers.common.init import (
     blank_linear,
     check_sizes,
     checked_factory,

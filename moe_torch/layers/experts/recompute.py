@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moe_core import checks, expert_counts
 from moe_torch import internals
-from moe_torch.layers.repeats import as_in_first_run
+from moe_torch.layers.common.first_run import as_in_first_run
 
 
 class Recompute:

@@ -9,17 +9,17 @@ from torch import Tensor, nn
 from moe_core import Routing, checks
 from moe_torch import internals
 from moe_torch.formats.packed import Packed
-from moe_torch.layers.dispatch import Dim, Loans, Sharding
-from moe_torch.layers.factors import SIDES, Adapter, Factors, adapted
-from moe_torch.layers.frozen import Frozen, mark
-from moe_torch.layers.initialization import (
+from moe_torch.layers.common.init import (
     check_sizes,
     checked_factory,
     initialize,
     is_dtensor,
     weight_std,
 )
-from moe_torch.layers.recompute import Recompute
+from moe_torch.layers.common.protocols import Dim, Loans, Sharding
+from moe_torch.layers.experts.factors import SIDES, Adapter, Factors, adapted
+from moe_torch.layers.experts.recompute import Recompute
+from moe_torch.layers.experts.weights import Frozen, mark
 from moe_torch.ops import fp8
 from moe_torch.ops.activations import Activation, check_activation
 from moe_torch.ops.backend import BACKENDS

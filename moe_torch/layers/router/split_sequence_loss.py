@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from moe_core.balance import sequence_slopes
-from moe_torch.layers import registry
-from moe_torch.layers.ledger import Ledger
+from moe_torch.layers.common import handles
+from moe_torch.layers.ledger.ledger import Ledger
 
 
 def whole_sequence_loss(
@@ -48,7 +48,7 @@ class _WholeSequences(torch.autograd.Function):
     "moe_torch::whole_sequence_gradient", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
 )
 def _gradient(grad: Tensor, probs: Tensor, tokens: Tensor, key: Tensor, name: str) -> Tensor:
-    ledger: Ledger = registry.find(key)
+    ledger: Ledger = handles.find(key)
     group = ledger.dispatcher.sequence_group()
     rows, (length, width) = tokens.shape[:-2].numel(), tokens.shape[-2:]
     shapes = _gathered(tokens.new_tensor([rows, length]), group).tolist()

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from moe_core import routing_map
 from moe_torch import internals
-from moe_torch.layers.choice import Call
-from moe_torch.layers.policy import BIAS_NAME
+from moe_torch.layers.router.custom_choice import Call
+from moe_torch.layers.router.policy import BIAS_NAME
 
 _ROLES = ("indices", "rows", "unchanged")
 

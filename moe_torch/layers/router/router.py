@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from moe_core import Routing, checks
 from moe_torch import internals
-from moe_torch.layers.choice import Call, Inputs, OwnChoice, RunningCall
-from moe_torch.layers.initialization import check_sizes, checked_factory, initialize, weight_std
-from moe_torch.layers.policy import BIAS_NAME, RoutingPolicy, keeping_fp32
-from moe_torch.layers.rules import SETTINGS, Rules, loss_coefficients
-from moe_torch.layers.wide_linear import wide_linear
+from moe_torch.layers.common.init import check_sizes, checked_factory, initialize, weight_std
+from moe_torch.layers.router.custom_choice import Call, Inputs, OwnChoice, RunningCall
+from moe_torch.layers.router.policy import BIAS_NAME, RoutingPolicy, keeping_fp32
+from moe_torch.layers.router.rules import SETTINGS, Rules, loss_coefficients
+from moe_torch.ops.wide_linear import wide_linear
 
 # ``policy`` is the name of a child.
 _ATTRIBUTES = frozenset(SETTINGS) - {"policy"}

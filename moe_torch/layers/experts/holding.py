@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from moe_torch.formats.packed import Packed
-from moe_torch.layers.dispatch import Dim
-from moe_torch.layers.experts import MLPExperts
-from moe_torch.layers.frozen import Frozen, Packing, check_incoming
+from moe_torch.layers.common.protocols import Dim
+from moe_torch.layers.experts.mlp import MLPExperts
+from moe_torch.layers.experts.weights import Frozen, Packing, check_incoming
 from moe_torch.ops.offload import Prefetcher
 
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from moe_core import checks
-from moe_torch.layers import registry
-from moe_torch.layers.ledger import Ledger, Tally
-from moe_torch.layers.repeats import as_in_first_run
+from moe_torch.layers.common import handles
+from moe_torch.layers.common.first_run import as_in_first_run
+from moe_torch.layers.ledger.ledger import Ledger, Tally
 
 # A CUDA graph would replay what the Python did when it was captured.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
@@ -144,7 +144,7 @@ class _CompiledAccount(torch.autograd.Function):
 @torch.library.custom_op("moe_torch::bias_of_first_run", mutates_args=(), tags=_TAGS)
 def _bias_op(bias: Tensor, key: Tensor, logits: Tensor) -> Tensor:
     # It takes the logits so that the compiler cannot merge two calls of a layer.
-    ledger: Ledger | None = registry.find(key)
+    ledger: Ledger | None = handles.find(key)
     return (bias if ledger is None else ledger.bias_of_first_run(bias)).clone()
 
 
@@ -169,7 +169,7 @@ def _count_op(
     histogram: Tensor | None,
     names: str,
 ) -> Tensor:
-    if (ledger := registry.find(key)) is not None:
+    if (ledger := handles.find(key)) is not None:
         account_in_forward(weights, ledger, Measures(slots, values, histogram, names))
     return weights.clone()
 
@@ -186,7 +186,7 @@ def _backward_op(
     histogram: Tensor | None,
     names: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if (ledger := registry.find(key)) is None:
+    if (ledger := handles.find(key)) is None:
         return grad.clone(), *_no_losses(values, probs)
     tally = Tally(slots, values, histogram, names)
     return grad.clone(), *_differentiate(ledger, tally, has_loss, probs, weight)

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from moe_torch import internals
-from moe_torch.layers import sequences
-from moe_torch.layers.repeats import as_in_first_run
-from moe_torch.layers.rules import UNRECORDED
+from moe_torch.layers.common.first_run import as_in_first_run
+from moe_torch.layers.router import token_matching
+from moe_torch.layers.router.rules import UNRECORDED
 
 
 class Recording:
@@ -51,7 +51,7 @@ class Recording:
             if self in outermost.notes:
                 self.calls = self._lengths
             outermost.notes[self] = True
-        batch = sequences.running_batch(modules, indices.shape[:-1])
+        batch = token_matching.running_batch(modules, indices.shape[:-1])
         self._pieces.append((indices, None if batch is None else batch.tokens))
         self._lengths.append(indices.shape[-2])
 
@@ -81,12 +81,12 @@ class Replay:
     def take(self, logits: Tensor) -> Tensor:
         """A copy, as the record may be edited before backward, or come from inference mode."""
         shape = torch.atleast_2d(logits).shape[:-1]
-        batch = sequences.running_batch(self._modules, shape)
+        batch = token_matching.running_batch(self._modules, shape)
         if (
             batch is None
             and len(shape) == 2
             and shape[0] > 1
-            and sequences.has_input_ids(self._modules)
+            and token_matching.has_input_ids(self._modules)
         ):
             warnings.warn(
                 "the layers' tokens are not the model's input_ids, as under prompt tuning, so "
@@ -99,12 +99,12 @@ class Replay:
             indices = self._by_tokens(batch, self._tokens)
         return indices.to(logits.device, copy=True).view(*logits.shape[:-1], indices.shape[-1])
 
-    def _continues(self, batch: sequences.Batch) -> bool:
+    def _continues(self, batch: token_matching.Batch) -> bool:
         if batch.has_past or not (batch.has_cache and self._cursor):
             return batch.has_past
         return self._lies_at(batch, self._cursor)
 
-    def _lies_at(self, batch: sequences.Batch, start: int) -> bool:
+    def _lies_at(self, batch: token_matching.Batch, start: int) -> bool:
         """Whether the batch's tokens are the record's, row for row, from this position on."""
         if (key := (id(self._tokens), start)) not in batch.notes and self._tokens is not None:
             ids = batch.tokens[..., 0]
@@ -113,13 +113,13 @@ class Replay:
             )
         return bool(batch.notes[key])
 
-    def _by_tokens(self, batch: sequences.Batch, tokens: Tensor) -> Tensor:
+    def _by_tokens(self, batch: token_matching.Batch, tokens: Tensor) -> Tensor:
         shape, length = tuple(batch.tokens.shape[:2]), tokens.shape[1]
         if self._lies_at(batch, 0):
             self._cursor = shape[1] % length
             return self._indices[:, : shape[1]]
         if id(tokens) not in batch.notes:
-            batch.notes[id(tokens)] = sequences.match(batch.tokens, tokens)
+            batch.notes[id(tokens)] = token_matching.match(batch.tokens, tokens)
         if isinstance(places := batch.notes[id(tokens)], Tensor):
             self._cursor, places = None, places.to(self._indices.device)
             found = self._indices.flatten(0, 1)[places.clamp(min=0)]

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moe_torch.layers.initialization import local_part
-from moe_torch.layers.repeats import after_whole_backward, backward_notes
+from moe_torch.layers.common.first_run import after_whole_backward, backward_notes
+from moe_torch.layers.common.init import local_part
 
 
 class StepCounts:

@@ -10,13 +10,13 @@ from moe_core import Routing
 from moe_core.balance import mean_scores
 from moe_core.routing import forbid_padding
 from moe_core.scores import normalized_scores
-from moe_torch.layers.accounting import Losses, Measures
-from moe_torch.layers.choice import Call
-from moe_torch.layers.initialization import local_part
-from moe_torch.layers.ledger import Ledger
-from moe_torch.layers.rules import Coefficients, Rules
-from moe_torch.layers.split_sequences import whole_sequence_loss
-from moe_torch.layers.wrappers import router_weight
+from moe_torch.layers.common.init import local_part
+from moe_torch.layers.common.peft_wrappers import router_weight
+from moe_torch.layers.ledger.autograd import Losses, Measures
+from moe_torch.layers.ledger.ledger import Ledger
+from moe_torch.layers.router.custom_choice import Call
+from moe_torch.layers.router.rules import Coefficients, Rules
+from moe_torch.layers.router.split_sequence_loss import whole_sequence_loss
 from moe_torch.ops import balance as fused
 
 

@@ -8,20 +8,20 @@ from torch import Tensor, nn
 
 from moe_core import Routing, checks
 from moe_torch import internals
-from moe_torch.layers.accounting import (
+from moe_torch.layers.common.first_run import as_in_first_run
+from moe_torch.layers.common.peft_wrappers import router_weight
+from moe_torch.layers.ledger.autograd import (
     Measures,
     account,
     account_in_forward,
     bias_of_first_run,
     settings_of_first_run,
 )
-from moe_torch.layers.choice import Call, OwnChoice
-from moe_torch.layers.ledger import Ledger
-from moe_torch.layers.measuring import Tokens, measure
-from moe_torch.layers.recorder import Recorder
-from moe_torch.layers.repeats import as_in_first_run
-from moe_torch.layers.rules import Coefficients, Rules
-from moe_torch.layers.wrappers import router_weight
+from moe_torch.layers.ledger.ledger import Ledger
+from moe_torch.layers.router.custom_choice import Call, OwnChoice
+from moe_torch.layers.router.losses import Tokens, measure
+from moe_torch.layers.router.replay import Recorder
+from moe_torch.layers.router.rules import Coefficients, Rules
 
 BIAS_NAME = "e_score_correction_bias"
 

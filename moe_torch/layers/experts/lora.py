@@ -14,11 +14,11 @@ from moe_torch import internals
 from moe_torch.formats import packed
 from moe_torch.formats.packed import Packed
 from moe_torch.formats.scratch import Scratch
-from moe_torch.layers.experts import MLPExperts, check_whole, find_experts, matrix_shape
-from moe_torch.layers.factors import SIDES, Factors
-from moe_torch.layers.holding import hold
-from moe_torch.layers.initialization import checked_factory, initialize
-from moe_torch.layers.quantization import EXPANDED, check_in_memory, expand
+from moe_torch.layers.common.init import checked_factory, initialize
+from moe_torch.layers.experts.factors import SIDES, Factors
+from moe_torch.layers.experts.holding import hold
+from moe_torch.layers.experts.mlp import MLPExperts, check_whole, find_experts, matrix_shape
+from moe_torch.layers.experts.quantize import EXPANDED, check_in_memory, expand
 from moe_torch.ops.projection import Projection
 from moe_torch.ops.tensors import no_autocast
 

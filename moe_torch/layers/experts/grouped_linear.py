@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_core import checks
-from moe_torch.layers.initialization import check_sizes, checked_factory, initialize, weight_std
+from moe_torch.layers.common.init import check_sizes, checked_factory, initialize, weight_std
 from moe_torch.ops.backend import BACKENDS
 from moe_torch.ops.grouped import grouped_linear
 

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from moe_core.balance import shares
 from moe_core.quantiles import BINS
 from moe_torch import internals
-from moe_torch.layers import registry
-from moe_torch.layers.dispatch import Dispatcher, LocalDispatcher
-from moe_torch.layers.loss_scale import running_scale
-from moe_torch.layers.repeats import as_in_first_run, backward_notes
-from moe_torch.layers.step_counts import StepCounts
+from moe_torch.layers.common import handles
+from moe_torch.layers.common.first_run import as_in_first_run, backward_notes
+from moe_torch.layers.common.protocols import Dispatcher, LocalDispatcher
+from moe_torch.layers.ledger.global_load import StepCounts
+from moe_torch.layers.ledger.loss_scale import running_scale
 
 
 class Window(IntEnum):
@@ -67,12 +67,12 @@ class Ledger(internals.CastAwareModule):
         # Forwards under a checkpoint of unknown kind that are yet to be recomputed, and whether
         # update_bias has run while there were any.
         self._unseen, self._unseen_are_stale = 0, False
-        self.number, self.key = registry.register(self)
+        self.number, self.key = handles.register(self)
         self._move(torch.empty(0, device=device).device)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self.number, self.key = registry.register(self)
+        self.number, self.key = handles.register(self)
 
     def reset_parameters(self) -> None:
         """Clear all counts."""

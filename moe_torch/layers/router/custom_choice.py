@@ -10,7 +10,7 @@ from torch import Tensor
 
 from moe_core import Routing, checks
 from moe_torch import internals
-from moe_torch.layers.rules import UNRECORDED, Rules
+from moe_torch.layers.router.rules import UNRECORDED, Rules
 
 _OWN_LOSSES = ("balance", "sequence_balance", "z")
 

@@ -5,10 +5,10 @@ import warnings
 from torch import Tensor, nn
 
 from moe_torch import internals
-from moe_torch.layers.dispatch import as_one_model, is_pipeline_stage
-from moe_torch.layers.policy import BIAS_NAME, GateOwner, RoutingPolicy, policy_of
+from moe_torch.layers.common.peft_wrappers import unwrapped
+from moe_torch.layers.common.protocols import as_one_model, is_pipeline_stage
+from moe_torch.layers.router.policy import BIAS_NAME, GateOwner, RoutingPolicy, policy_of
 from moe_torch.layers.sparse_mlp import SparseMLP
-from moe_torch.layers.wrappers import unwrapped
 
 # A gate between its parent and its child.
 Found = tuple[nn.Module | None, nn.Module, RoutingPolicy]

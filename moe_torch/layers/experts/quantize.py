@@ -9,9 +9,9 @@ from moe_core import checks
 from moe_torch.formats import packed
 from moe_torch.formats.packed import FORMATS, Packed
 from moe_torch.formats.scratch import Scratch
-from moe_torch.layers.experts import MLPExperts, check_whole, find_experts
-from moe_torch.layers.holding import hold
-from moe_torch.layers.initialization import checked_factory
+from moe_torch.layers.common.init import checked_factory
+from moe_torch.layers.experts.holding import hold
+from moe_torch.layers.experts.mlp import MLPExperts, check_whole, find_experts
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -1,0 +1,1 @@
+"""What the router, the ledger and the experts all use."""

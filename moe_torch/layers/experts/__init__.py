@@ -1,0 +1,1 @@
+"""The experts' modules, and the forms that their weights can take."""

@@ -1,0 +1,1 @@
+"""What a router counts in training, and how backward reaches that."""
