@@ -28,7 +28,7 @@ from twins import check_equal
 from moe_torch import distributed as md
 from moe_torch import hf
 from moe_torch.cli.bench.measure import interleaved, peak_bytes
-from moe_torch.distributed.traffic import Traffic
+from moe_torch.distributed.mesh.traffic import Traffic
 
 BATCH = 8  # Sequences in a step of the trainer, over all ranks.
 

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from moe_torch import MLPExperts, MoEBlock, Router, SharedExpert, SparseMLP, with_aux_loss
 from moe_torch import distributed as md
-from moe_torch.distributed.traffic import Traffic
+from moe_torch.distributed.mesh.traffic import Traffic
 from moe_torch.layers.common.init import local_part
 
 HIDDEN, WIDTH, EXPERTS, TOP_K, GIB = 7168, 2048, 256, 8, 2**30

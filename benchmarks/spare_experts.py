@@ -24,7 +24,7 @@ from moe_core import Routing, expert_counts, plan_replicas
 from moe_torch import MLPExperts, SparseMLP, hf
 from moe_torch import distributed as md
 from moe_torch.cli.bench.measure import interleaved
-from moe_torch.distributed.traffic import Traffic
+from moe_torch.distributed.mesh.traffic import Traffic
 
 EXPERTS, HIDDEN, WIDTH, HOT = 64, 512, 512, 5
 CPU_COST = 80  # In slots: what parallelize takes a trained fp32 expert to cost over gloo.

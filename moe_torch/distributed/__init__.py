@@ -4,13 +4,13 @@ import atexit as _atexit
 import time as _time
 
 from moe_torch.distributed.balancer import LoadBalancer
-from moe_torch.distributed.checkpoint import load_checkpoint, save_checkpoint
-from moe_torch.distributed.data_parallel import ddp
-from moe_torch.distributed.expert_parallel import parallelize
-from moe_torch.distributed.fully_sharded import fsdp
+from moe_torch.distributed.checkpoint.api import load_checkpoint, save_checkpoint
+from moe_torch.distributed.ddp import ddp
+from moe_torch.distributed.fsdp import fsdp
 from moe_torch.distributed.gradients import clip_grad_norm_, parameter_groups
-from moe_torch.distributed.layout import node_mesh
-from moe_torch.distributed.replicas import sync_parameters
+from moe_torch.distributed.mesh.layout import node_mesh
+from moe_torch.distributed.mesh.sync import sync_parameters
+from moe_torch.distributed.parallelize import parallelize
 
 __all__ = [
     "LoadBalancer",

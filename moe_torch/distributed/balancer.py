@@ -12,12 +12,12 @@ from torch.distributed.tensor import DTensor
 from torch.optim import LBFGS
 
 from moe_core import checks, plan_placement
-from moe_torch.distributed.agreement import check_same, together
+from moe_torch.distributed.checkpoint.optimizer_state import Optimizers, as_list, is_scalar
 from moe_torch.distributed.dispatcher import ParallelDispatcher
-from moe_torch.distributed.fully_sharded import holds_back_gradients
-from moe_torch.distributed.layout import Layout
-from moe_torch.distributed.optimizer_state import Optimizers, as_list, is_scalar
-from moe_torch.distributed.replicas import group_of, reshard
+from moe_torch.distributed.fsdp import holds_back_gradients
+from moe_torch.distributed.mesh.agreement import check_same, together
+from moe_torch.distributed.mesh.layout import Layout
+from moe_torch.distributed.mesh.sync import group_of, reshard
 from moe_torch.layers.common.init import box_at, local_part
 from moe_torch.layers.common.protocols import as_one_model, is_pipeline_stage
 from moe_torch.layers.ledger.ledger import Window

@@ -6,13 +6,13 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from moe_torch.distributed.borrowing import Borrowing
-from moe_torch.distributed.data_parallel import check_wrapper
-from moe_torch.distributed.dispatch_plan import plan_stages, stage_of
-from moe_torch.distributed.dtensor_inputs import run_on_pieces
-from moe_torch.distributed.headers import LAYER_BITS, Form
-from moe_torch.distributed.sharding import ExpertSharding
-from moe_torch.distributed.token_exchange import Steps, TokenExchange
+from moe_torch.distributed.ddp import check_wrapper
+from moe_torch.distributed.exchange.call_check import LAYER_BITS, Form
+from moe_torch.distributed.exchange.dtensor_inputs import run_on_pieces
+from moe_torch.distributed.exchange.plan import plan_stages, stage_of
+from moe_torch.distributed.exchange.spare_plan import Borrowing
+from moe_torch.distributed.exchange.token_exchange import Steps, TokenExchange
+from moe_torch.distributed.mesh.sharding import ExpertSharding
 from moe_torch.layers.common.protocols import Dispatcher
 from moe_torch.layers.experts.mlp import MLPExperts
 from moe_torch.layers.router.policy import RoutingPolicy

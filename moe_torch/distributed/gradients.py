@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from moe_core import checks
 from moe_torch import internals
-from moe_torch.distributed.replicas import reshard
+from moe_torch.distributed.mesh.sync import reshard
 from moe_torch.layers.common.init import local_part
 from moe_torch.layers.common.protocols import as_one_model
 from moe_torch.layers.experts.mlp import MLPExperts

@@ -8,9 +8,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers.distributed.expert_parallel import EPImplementation
 
 from moe_core import Routing, combine, permute, sort_by_expert
-from moe_torch.distributed.dispatch_plan import stage_of
-from moe_torch.distributed.exchanges import resized
-from moe_torch.distributed.token_exchange import TokenExchange
+from moe_torch.distributed.exchange.plan import stage_of
+from moe_torch.distributed.exchange.token_exchange import TokenExchange
+from moe_torch.distributed.mesh.collectives import resized
 from moe_torch.hf.private_api import implementation_of
 
 

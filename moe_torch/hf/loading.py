@@ -103,9 +103,9 @@ def _load_sharded(
     kwargs: dict[str, Any],
 ) -> Any:
     from moe_torch.distributed import parallelize
-    from moe_torch.distributed.agreement import check_same, together
-    from moe_torch.distributed.layout import check_mesh, merge
-    from moe_torch.distributed.sharding import sharded_experts
+    from moe_torch.distributed.mesh.agreement import check_same, together
+    from moe_torch.distributed.mesh.layout import check_mesh, merge
+    from moe_torch.distributed.mesh.sharding import sharded_experts
 
     check_mesh(mesh)
     group = merge(mesh, mesh.mesh_dim_names).get_group()

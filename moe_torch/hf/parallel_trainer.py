@@ -10,13 +10,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 
-from moe_torch.distributed import storage
-from moe_torch.distributed.agreement import together
-from moe_torch.distributed.checkpoint import load_checkpoint, save_checkpoint
-from moe_torch.distributed.data_parallel import REDUCER, ddp
+from moe_torch.distributed.checkpoint import storage
+from moe_torch.distributed.checkpoint.api import load_checkpoint, save_checkpoint
+from moe_torch.distributed.ddp import REDUCER, ddp
 from moe_torch.distributed.gradients import clip_grad_norm_
-from moe_torch.distributed.replicas import reshard, state_of
-from moe_torch.distributed.sharding import layout_of, sharded_experts
+from moe_torch.distributed.mesh.agreement import together
+from moe_torch.distributed.mesh.sharding import layout_of, sharded_experts
+from moe_torch.distributed.mesh.sync import reshard, state_of
 from moe_torch.hf.adapters import has_peft_adapter
 from moe_torch.layers.common.init import is_dtensor
 from moe_torch.layers.experts.lora import LowRankAdapter

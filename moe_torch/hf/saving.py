@@ -99,7 +99,7 @@ def write_model(
 
 
 def _checked_group(model: nn.Module) -> Any:
-    from moe_torch.distributed.replicas import group_of
+    from moe_torch.distributed.mesh.sync import group_of
 
     if (group := group_of(model)) is not None and group.size() != dist.get_world_size():
         raise ValueError(

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from moe_torch.cli import main
 from moe_torch.cli.train.loop import Trainer
 from moe_torch.cli.train.ranks import Ranks
-from moe_torch.distributed import storage
+from moe_torch.distributed.checkpoint import storage
 from tests.distributed.ranks import close_pools, run
 
 TINY = ["--layers=1", "--hidden=32", "--width=8", "--experts=4", "--batch=2", "--context=8"]

@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.testing import assert_close
 
 from moe_torch import distributed as md
-from moe_torch.distributed import storage
+from moe_torch.distributed.checkpoint import storage
 from moe_torch.layers.ledger.ledger import Window
 from tests.distributed.models import (
     Model,

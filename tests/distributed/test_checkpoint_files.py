@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 
 from moe_torch import distributed as md
-from moe_torch.distributed import checksums, directory, storage
+from moe_torch.distributed.checkpoint import checksums, directory, storage
 from tests.distributed.models import Setup, assert_same, toy, weights
 from tests.distributed.ranks import on_ranks
 

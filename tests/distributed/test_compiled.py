@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import moe_torch
 from moe_torch import SparseMLP
 from moe_torch import distributed as md
-from moe_torch.distributed.traffic import Traffic
+from moe_torch.distributed.mesh.traffic import Traffic
 from moe_torch.internals import plain_name
 from tests.distributed.models import EXACT, Model, Setup, assert_same, backward, gradients
 from tests.distributed.ranks import everyones, on_ranks, run

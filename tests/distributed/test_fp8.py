@@ -7,7 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from moe_torch import MLPExperts, Router, SparseMLP, set_expert_precision
-from moe_torch.distributed.traffic import Traffic
+from moe_torch.distributed.mesh.traffic import Traffic
 from tests.distributed.models import EXACT, Setup, assert_same, backward, gradients, tokens
 from tests.distributed.ranks import everyones, on_ranks
 

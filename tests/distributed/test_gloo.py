@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from moe_torch import internals
-from moe_torch.distributed.traffic import Traffic
+from moe_torch.distributed.mesh.traffic import Traffic
 from tests.distributed.models import Model, Setup, backward, tokens
 from tests.distributed.ranks import TIMEOUT, on_ranks
 

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 import moe_torch
 from moe_torch import MLPExperts, Router, SharedExpert, SparseMLP, internals
 from moe_torch import distributed as md
-from moe_torch.distributed import data_parallel, fully_sharded
+from moe_torch.distributed import ddp, fsdp
 from tests.distributed import fake_accelerator
 from tests.distributed.fake_accelerator import DEVICE
 from tests.distributed.models import Model, Setup, backward, tokens
@@ -77,14 +77,12 @@ def fake_step(rank, shape, wrapper, options):
     with fake_accelerator.fake_tensors():
         model.to_empty(device=DEVICE)
         if wrapper == "fsdp":
-            with mock.patch.object(fully_sharded, "sync_parameters"):  # It reads values.
+            with mock.patch.object(fsdp, "sync_parameters"):  # It reads values.
                 md.fsdp(model, units=[SparseMLP])
         if wrapper == "ddp":  # Its reducer is C++ that reads values, so ours takes all gradients.
             with (
-                mock.patch.object(
-                    data_parallel, "_ReducingAtEnd", lambda m, **_: data_parallel._OnlyExperts(m)
-                ),
-                mock.patch.object(data_parallel._Reducer, "_average_used", average_all),
+                mock.patch.object(ddp, "_ReducingAtEnd", lambda m, **_: ddp._OnlyExperts(m)),
+                mock.patch.object(ddp._Reducer, "_average_used", average_all),
             ):
                 return record_step(
                     md.ddp(model, init_sync=False, find_unused_parameters=True), mesh, rank

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from moe_core import Routing
 from moe_torch import MLPExperts, SparseMLP, add_lora
 from moe_torch import distributed as md
-from moe_torch.distributed.traffic import Traffic
+from moe_torch.distributed.mesh.traffic import Traffic
 from tests.distributed import test_packed as packed
 from tests.distributed.models import (
     EXACT,

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from moe_torch import SparseMLP, internals
 from moe_torch import distributed as md
-from moe_torch.distributed.traffic import Traffic
+from moe_torch.distributed.mesh.traffic import Traffic
 from tests.distributed.models import Setup
 from tests.distributed.ranks import Pool, everyones, mesh_of, on_ranks
 from tests.reference import saved_bytes

@@ -15,7 +15,7 @@ import moe_core
 import moe_torch
 from moe_torch import add_lora
 from moe_torch import distributed as md
-from moe_torch.distributed.traffic import Traffic
+from moe_torch.distributed.mesh.traffic import Traffic
 from tests import reference
 from tests.distributed.models import (
     EXACT,

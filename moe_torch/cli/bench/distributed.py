@@ -20,7 +20,7 @@ from moe_core import checks
 from moe_torch.cli.bench.measure import interleaved
 from moe_torch.cli.options import DTYPES, chosen_device
 from moe_torch.distributed import node_mesh, parallelize
-from moe_torch.distributed.traffic import Traffic
+from moe_torch.distributed.mesh.traffic import Traffic
 from moe_torch.layers.sparse_mlp import SparseMLP
 
 

@@ -12,7 +12,7 @@ from moe_torch.cli.limits import check_memory
 from moe_torch.cli.options import check_backend, naming
 from moe_torch.cli.train.corpus import VOCABULARY
 from moe_torch.cli.train.model import HEAD_SIZE, bias_rate
-from moe_torch.distributed import directory
+from moe_torch.distributed.checkpoint import directory
 from moe_torch.formats.fp8_training import TILE
 
 _LARGEST_FLOAT = 1e38  # About fp32's.

@@ -18,10 +18,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moe_torch.distributed.agreement import check_same, gather, together
-from moe_torch.distributed.collecting import Collector, Request
-from moe_torch.distributed.replicas import state_of
-from moe_torch.distributed.sharding import folded_parameters
+from moe_torch.distributed.checkpoint.gather import Collector, Request
+from moe_torch.distributed.mesh.agreement import check_same, gather, together
+from moe_torch.distributed.mesh.sharding import folded_parameters
+from moe_torch.distributed.mesh.sync import state_of
 from moe_torch.hf.folders.files import INDEX, WEIGHTS, Files
 from moe_torch.hf.folders.writing import Writer
 

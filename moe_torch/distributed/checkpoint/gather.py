@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moe_torch.distributed.agreement import gather, together
-from moe_torch.distributed.storage import pieces_of
+from moe_torch.distributed.checkpoint.storage import pieces_of
+from moe_torch.distributed.mesh.agreement import gather, together
 from moe_torch.layers.common.protocols import device_for
 
 

@@ -9,9 +9,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from moe_torch.distributed.agreement import check_same
-from moe_torch.distributed.layout import merge
-from moe_torch.distributed.sharding import layout_of
+from moe_torch.distributed.mesh.agreement import check_same
+from moe_torch.distributed.mesh.layout import merge
+from moe_torch.distributed.mesh.sharding import layout_of
 from moe_torch.layers.common.init import local_part
 from moe_torch.layers.common.protocols import LocalDispatcher
 from moe_torch.layers.ledger.ledger import Ledger

@@ -37,10 +37,10 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 
-from moe_torch.distributed import checksums, directory
-from moe_torch.distributed.agreement import gather, together
-from moe_torch.distributed.checksums import Checksums, Span
-from moe_torch.distributed.directory import MANIFEST, METADATA, STATE
+from moe_torch.distributed.checkpoint import checksums, directory
+from moe_torch.distributed.checkpoint.checksums import Checksums, Span
+from moe_torch.distributed.checkpoint.directory import MANIFEST, METADATA, STATE
+from moe_torch.distributed.mesh.agreement import gather, together
 from moe_torch.layers.common.init import local_part
 
 VERSION = 2

@@ -13,9 +13,9 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from moe_torch import internals
-from moe_torch.distributed.layout import Layout
-from moe_torch.distributed.replicas import confine, mesh_over, sync_parameters
-from moe_torch.distributed.sharding import ExpertSharding, layout_of, sharded_experts
+from moe_torch.distributed.mesh.layout import Layout
+from moe_torch.distributed.mesh.sharding import ExpertSharding, layout_of, sharded_experts
+from moe_torch.distributed.mesh.sync import confine, mesh_over, sync_parameters
 from moe_torch.layers.common.init import local_part
 from moe_torch.layers.experts.mlp import MLPExperts
 from moe_torch.layers.experts.quantize import check_in_memory

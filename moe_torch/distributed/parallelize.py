@@ -11,16 +11,16 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from moe_core import checks
-from moe_torch.distributed.agreement import check_same, gather, together
-from moe_torch.distributed.borrowing import Borrowing
-from moe_torch.distributed.buffers import note_meta_buffers
-from moe_torch.distributed.data_parallel import hide_experts
+from moe_torch.distributed.ddp import hide_experts
 from moe_torch.distributed.dispatcher import ParallelDispatcher
-from moe_torch.distributed.layout import Layout, check_mesh, merge, size_of, without
-from moe_torch.distributed.replicas import broadcast_state
-from moe_torch.distributed.replicated import SharedSeed
-from moe_torch.distributed.sharding import ExpertSharding, split_dim
-from moe_torch.distributed.state_dict import refuse_foreign_shards
+from moe_torch.distributed.exchange.shared_seed import SharedSeed
+from moe_torch.distributed.exchange.spare_plan import Borrowing
+from moe_torch.distributed.mesh.agreement import check_same, gather, together
+from moe_torch.distributed.mesh.foreign_shards import refuse_foreign_shards
+from moe_torch.distributed.mesh.layout import Layout, check_mesh, merge, size_of, without
+from moe_torch.distributed.mesh.meta_buffers import note_meta_buffers
+from moe_torch.distributed.mesh.sharding import ExpertSharding, split_dim
+from moe_torch.distributed.mesh.sync import broadcast_state
 from moe_torch.layers.common.peft_wrappers import unwrapped, variants
 from moe_torch.layers.common.protocols import LAYOUT, Dim
 from moe_torch.layers.experts.mlp import MLPExperts

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_torch import internals
-from moe_torch.distributed.dispatch_plan import Stage
+from moe_torch.distributed.exchange.plan import Stage
 from moe_torch.layers.experts.shared import SharedExpert
 from moe_torch.layers.router.policy import GateOwner
 from moe_torch.layers.router.router import Router

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from moe_torch.distributed import storage
-from moe_torch.distributed.model_state import View
-from moe_torch.distributed.storage import Pieces, pieces_of
+from moe_torch.distributed.checkpoint import storage
+from moe_torch.distributed.checkpoint.model_state import View
+from moe_torch.distributed.checkpoint.storage import Pieces, pieces_of
 
 # The keys of an optimizer's group that say what is in it, and not how it is trained.
 _MEMBERSHIP = ("params", "param_names", "name")

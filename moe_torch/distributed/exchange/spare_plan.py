@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from moe_core import expert_counts, plan_replicas
 from moe_torch import internals
-from moe_torch.distributed.dispatch_plan import Stage, stage_of
-from moe_torch.distributed.layout import Layout, merge
-from moe_torch.distributed.loans import LoanedExperts
+from moe_torch.distributed.exchange.plan import Stage, stage_of
+from moe_torch.distributed.exchange.spare_weights import LoanedExperts
+from moe_torch.distributed.mesh.layout import Layout, merge
 from moe_torch.layers.common.peft_wrappers import unwrapped
 from moe_torch.layers.experts.factors import SIDES
 from moe_torch.layers.experts.mlp import matrix_shape

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from moe_torch.distributed.agreement import gather, together
+from moe_torch.distributed.mesh.agreement import gather, together
 
 _FROM_META = "_moe_torch_buffers_from_meta"
 

@@ -17,11 +17,11 @@ from torch.distributed.fsdp import (
 from torch.distributed.tensor import DTensor, Shard
 
 from moe_torch import internals
-from moe_torch.distributed.buffers import note_meta_buffers
-from moe_torch.distributed.data_parallel import check_covers, check_not_offloaded, check_unwrapped
-from moe_torch.distributed.layout import Layout, merge
-from moe_torch.distributed.replicas import confine, mesh_over, sync_parameters
-from moe_torch.distributed.sharding import layout_of, sharded_experts
+from moe_torch.distributed.ddp import check_covers, check_not_offloaded, check_unwrapped
+from moe_torch.distributed.mesh.layout import Layout, merge
+from moe_torch.distributed.mesh.meta_buffers import note_meta_buffers
+from moe_torch.distributed.mesh.sharding import layout_of, sharded_experts
+from moe_torch.distributed.mesh.sync import confine, mesh_over, sync_parameters
 from moe_torch.layers.block import MoEBlock
 from moe_torch.layers.common.peft_wrappers import unwrapped
 from moe_torch.layers.common.protocols import is_pipeline_stage

@@ -6,12 +6,12 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from moe_torch.distributed import buffers
-from moe_torch.distributed.data_parallel import REDUCER
-from moe_torch.distributed.replicas import reshard
-from moe_torch.distributed.settings import settings_of
-from moe_torch.distributed.sharding import folded_parameters
-from moe_torch.distributed.storage import Pieces, pieces_of
+from moe_torch.distributed.checkpoint.settings import settings_of
+from moe_torch.distributed.checkpoint.storage import Pieces, pieces_of
+from moe_torch.distributed.ddp import REDUCER
+from moe_torch.distributed.mesh import meta_buffers
+from moe_torch.distributed.mesh.sharding import folded_parameters
+from moe_torch.distributed.mesh.sync import reshard
 from moe_torch.internals import plain_name, uncompiled
 from moe_torch.layers.experts.mlp import MLPExperts
 from moe_torch.layers.ledger.ledger import Ledger
@@ -43,7 +43,7 @@ class Stage:
         # A wrapper has the name of the module inside it, which comes later and takes its place.
         self.modules = {plain_name(name): module for name, module in model.named_modules()}
         self.ledgers = {name: m for name, m in self.modules.items() if isinstance(m, Ledger)}
-        self.buffers = buffers.find(self.modules, self.tensors.values())
+        self.buffers = meta_buffers.find(self.modules, self.tensors.values())
         self.folded = folded_parameters(model)
         for name, tensor in self.tensors.items():
             if tensor.is_meta:

@@ -10,8 +10,8 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.nn import functional
 
 from moe_core import checks
-from moe_torch.distributed.exchanges import AllGather, Slices, start, wait
-from moe_torch.distributed.layout import Layout, size_of
+from moe_torch.distributed.mesh.collectives import AllGather, Slices, start, wait
+from moe_torch.distributed.mesh.layout import Layout, size_of
 from moe_torch.layers.common.protocols import LAYOUT, Dim
 from moe_torch.layers.experts.mlp import MLPExperts
 from moe_torch.ops.tensors import compute_dtype

@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from moe_core import checks
 from moe_torch import internals
-from moe_torch.distributed.agreement import check_same, together
+from moe_torch.distributed.mesh.agreement import check_same, together
 
 
 class Layout:

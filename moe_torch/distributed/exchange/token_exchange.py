@@ -8,12 +8,20 @@ from torch import Tensor
 
 from moe_core import Routing, checks
 from moe_torch import internals
-from moe_torch.distributed import headers
-from moe_torch.distributed.borrowing import Borrowing
-from moe_torch.distributed.dispatch_plan import DispatchPlan, Stage, plan_by_load, plan_fixed
-from moe_torch.distributed.exchanges import Exchange, InFp8, Slices, Transfer, resized, start, wait
-from moe_torch.distributed.headers import COMPILED, DTYPES, Form
-from moe_torch.distributed.shared_overlap import SharedOverlap
+from moe_torch.distributed.exchange import call_check
+from moe_torch.distributed.exchange.call_check import COMPILED, DTYPES, Form
+from moe_torch.distributed.exchange.plan import DispatchPlan, Stage, plan_by_load, plan_fixed
+from moe_torch.distributed.exchange.shared_overlap import SharedOverlap
+from moe_torch.distributed.exchange.spare_plan import Borrowing
+from moe_torch.distributed.mesh.collectives import (
+    Exchange,
+    InFp8,
+    Slices,
+    Transfer,
+    resized,
+    start,
+    wait,
+)
 from moe_torch.layers.common import handles
 from moe_torch.layers.common.profiling import stage
 from moe_torch.layers.common.protocols import LocalExperts, MaxRows, Shared
@@ -65,7 +73,7 @@ class TokenExchange:
         elif not internals.needs_one_graph():  # Outside, chunks overlap and a rank can be empty.
             result = self._run_eagerly(*arguments)
         elif x.shape[0] == 0:  # The compiler would drop the collectives whose results are empty.
-            raise ValueError(headers.NO_TOKENS)
+            raise ValueError(call_check.NO_TOKENS)
         return self._run(*arguments) if result is None else result
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -110,7 +118,7 @@ class TokenExchange:
         checked = [] if self.replicated is None else [(self.replicated, True)]
         checked += [] if limit is None else [(each, False) for each in self.stages]
         for each, same in checked:
-            indices = headers.check(form, tokens, each.group, each.ranks, limit, same, indices)
+            indices = call_check.check(form, tokens, each.group, each.ranks, limit, same, indices)
         if limit is not None:
             x, weights = resized(x, limit), resized(weights, limit)
             indices, tokens = resized(indices + 1, limit) - 1, limit
@@ -146,7 +154,7 @@ class TokenExchange:
         mode = COMPILED if torch.compiler.is_compiling() else int(self.max_tokens is not None)
         sizes = (DTYPES.index(x.dtype), x.shape[1], indices.shape[1])
         form = Form(needs, mode, *sizes, int(learning), int(self.sends_fp8()))
-        return headers.describe(self, form, indices)
+        return call_check.describe(self, form, indices)
 
     @stage("combine")
     def _joined(self, outputs: list[Tensor], slices: Slices | None, tokens: int) -> Tensor:

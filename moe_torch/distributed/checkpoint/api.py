@@ -13,14 +13,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from moe_torch.distributed import buffers, optimizer_state, storage
-from moe_torch.distributed.agreement import check_same, gather, together
-from moe_torch.distributed.model_state import KEEP_NAMES, Stage, View
-from moe_torch.distributed.optimizer_state import Optimizers
-from moe_torch.distributed.replicas import group_of
-from moe_torch.distributed.settings import differences
-from moe_torch.distributed.sharding import layout_of
-from moe_torch.distributed.storage import Pieces, pieces_of
+from moe_torch.distributed.checkpoint import optimizer_state, storage
+from moe_torch.distributed.checkpoint.model_state import KEEP_NAMES, Stage, View
+from moe_torch.distributed.checkpoint.optimizer_state import Optimizers
+from moe_torch.distributed.checkpoint.settings import differences
+from moe_torch.distributed.checkpoint.storage import Pieces, pieces_of
+from moe_torch.distributed.mesh import meta_buffers
+from moe_torch.distributed.mesh.agreement import check_same, gather, together
+from moe_torch.distributed.mesh.sharding import layout_of
+from moe_torch.distributed.mesh.sync import group_of
 from moe_torch.layers.common.protocols import LocalDispatcher, as_one_model
 from moe_torch.layers.ledger.ledger import Ledger, Window
 from moe_torch.layers.router.policy import RoutingPolicy
@@ -85,7 +86,7 @@ def save_checkpoint(
     }
     own["histograms"] = _histograms(view, group)
     found = {name: buffer for stage in view.stages for name, buffer in stage.buffers.items()}
-    shared = buffers.replicated(found, peers)
+    shared = meta_buffers.replicated(found, peers)
     own["buffers"] = {name: buffer.attributes for name, buffer in shared.items()}
     tensors |= {f"buffer.{name}": pieces_of(buffer.tensor) for name, buffer in shared.items()}
     stages = _of_each_stage((own, described), whole, peers)
@@ -241,7 +242,7 @@ def _read_buffers(stage: Stage, reader: storage.Reader) -> tuple[dict[str, Tenso
     if pieces := {f"buffer.{name}": pieces_of(value) for name, value in values.items()}:
         reader.verify(pieces)
         reader.fill(pieces)
-    restored, doubtful = buffers.plan(stage.buffers, values, reader.state.get("buffers", {}))
+    restored, doubtful = meta_buffers.plan(stage.buffers, values, reader.state.get("buffers", {}))
     return {name: values[name] for name in restored}, doubtful
 
 

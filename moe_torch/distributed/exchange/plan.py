@@ -13,9 +13,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from moe_core.barrier import barrier
 from moe_torch import internals
-from moe_torch.distributed import headers
-from moe_torch.distributed.exchanges import AllGather, Exchange, all_to_all_of
-from moe_torch.distributed.layout import Layout, size_of
+from moe_torch.distributed.exchange import call_check
+from moe_torch.distributed.mesh.collectives import AllGather, Exchange, all_to_all_of
+from moe_torch.distributed.mesh.layout import Layout, size_of
 from moe_torch.layers.common.protocols import Loans
 
 
@@ -71,7 +71,7 @@ def plan_by_load(
     if not torch.compiler.is_compiling() and internals.is_fake(header):
         columns, needs = _even_load(stage, plans), 0
     else:
-        columns, needs = headers.read(header, answer, stage.group)
+        columns, needs = call_check.read(header, answer, stage.group)
     sent, received, filled = columns[:count], columns[2 * count : 3 * count], columns[3 * count :]
     exchanges: list[Exchange] = [
         AllGather(stage.group, stage.ranks, slots[i].shape[0], _longest(received[i]))

@@ -1,0 +1,1 @@
+"""Training checkpoints, which load in any layout."""

@@ -1,0 +1,1 @@
+"""How tokens travel to experts on other ranks, and back."""

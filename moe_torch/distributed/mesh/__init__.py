@@ -1,0 +1,1 @@
+"""Which rank holds what, and the collectives that keep the ranks in step."""
