@@ -37,7 +37,7 @@ def add_lora(model: Model, rank: int, alpha: float, *, dtype: torch.dtype | None
     """
     checks.check_int("rank", rank)
     checks.check_number("alpha", alpha, 0, above=True)
-    from moe_torch.hf.peft_files import join_peft
+    from moe_torch.hf.adapters.peft_files import join_peft
 
     add_adapters(model, Size(rank, alpha), dtype)
     join_peft(model, "add_lora")

@@ -32,7 +32,7 @@ def set_expert_precision(model: Model, precision: str | None) -> Model:
 
     Reference: DeepSeek-AI, DeepSeek-V3 Technical Report, 2024, section 3.3.
     """
-    from moe_torch.hf.lora import accelerate_where_needed, check_peft_passes_factors
+    from moe_torch.hf.peft.accelerate import accelerate_where_needed, check_peft_passes_factors
 
     checks.check_option("precision", precision, ("fp8", None))
     found = find_experts(model)

@@ -29,7 +29,7 @@ def quantize_experts(model: Model, format: str) -> Model:
         >>> sum(p.nbytes for p in layer.experts.parameters()) / (4 * 3 * 64 * 32)
         0.5625
     """
-    from moe_torch.hf.lora import accelerate_where_needed, check_peft_passes_factors
+    from moe_torch.hf.peft.accelerate import accelerate_where_needed, check_peft_passes_factors
 
     check_peft_passes_factors(model)
     pack_experts(model, format)

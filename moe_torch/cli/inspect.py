@@ -14,7 +14,7 @@ from moe_core import checks, load_stats
 from moe_torch.cli.files import check_distinct, check_image, check_writable, read_text
 from moe_torch.cli.limits import LARGEST_INT
 from moe_torch.cli.options import naming
-from moe_torch.hf.counting import count_choices, load_model
+from moe_torch.hf.interface.counting import count_choices, load_model
 from moe_torch.training.heat_map import print_heat_map, save_heat_map
 
 TO_SAVE_MEMORY = "lower --context, or use --dtype bfloat16, a shorter --text or a smaller MODEL"

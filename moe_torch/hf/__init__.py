@@ -1,13 +1,13 @@
 """Mixture-of-Experts models of transformers, on our kernels. Needs ``moe-torch[hf]``."""
 
-from moe_torch.hf.adapters import save_lora
-from moe_torch.hf.backend import register
+from moe_torch.hf.adapters.files import save_lora
+from moe_torch.hf.adapters.peft_files import load_lora
 from moe_torch.hf.convert import from_native_module, replace_moe_layer
+from moe_torch.hf.interface.register import register
 from moe_torch.hf.loading import from_pretrained
-from moe_torch.hf.lora import accelerate_lora
-from moe_torch.hf.peft_files import load_lora
+from moe_torch.hf.peft.accelerate import accelerate_lora
 from moe_torch.hf.saving import save_pretrained
-from moe_torch.hf.trainer import attach
+from moe_torch.hf.trainer.attach import attach
 from moe_torch.hf.upcycling import upcycle
 
 __all__ = [

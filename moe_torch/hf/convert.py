@@ -10,14 +10,15 @@ from torch import nn
 
 from moe_core import checks
 from moe_torch import internals
-from moe_torch.hf import padding, private_api, structure
-from moe_torch.hf.block import ConvertedBlock, converted_blocks
-from moe_torch.hf.copies import rewrapped, share_members
-from moe_torch.hf.experts import share_experts
-from moe_torch.hf.families import Family, check_honoured
-from moe_torch.hf.native_block import keep_placement
-from moe_torch.hf.probe import probe
-from moe_torch.hf.replica import kind_of
+from moe_torch.hf import private_api
+from moe_torch.hf.blocks import find, mask_hooks
+from moe_torch.hf.blocks.block import ConvertedBlock, converted_blocks
+from moe_torch.hf.blocks.copies import rewrapped, share_members
+from moe_torch.hf.blocks.experts import share_experts
+from moe_torch.hf.blocks.families import Family, check_honoured
+from moe_torch.hf.blocks.family_forward import keep_placement
+from moe_torch.hf.blocks.probe import probe
+from moe_torch.hf.blocks.probe_copy import kind_of
 from moe_torch.hf.saving import GuardedSave
 from moe_torch.layers.common.peft_wrappers import router_weight, variants
 from moe_torch.layers.experts.mlp import MLPExperts
@@ -83,7 +84,7 @@ def replace_moe_layer(model: Model, **options: Unpack[Options]) -> Model:
         True
     """
     _check_module("model", model)
-    if structure.is_block(model):
+    if find.is_block(model):
         raise ValueError(
             f"model is itself a MoE block ({type(model).__name__}), which cannot be swapped in "
             "place; use block = from_native_module(block)"
@@ -91,7 +92,7 @@ def replace_moe_layer(model: Model, **options: Unpack[Options]) -> Model:
     blocks = {
         name: module
         for name, module in model.named_modules()
-        if structure.is_block(module) and not structure.is_in_vision_tower(module)
+        if find.is_block(module) and not find.is_in_vision_tower(module)
     }
     if not blocks:
         raise ValueError(
@@ -146,7 +147,7 @@ def _plan(name: str, block: nn.Module, options: Options, kinds: _Kinds) -> _Plan
     if isinstance(block, ConvertedBlock):
         layer = block
     else:
-        family = structure.describe(name, block)
+        family = find.describe(name, block)
         if (key := kind_of(block)) not in kinds:
             kinds[key] = probe(name, block, family)
         kind, family = kinds[key]
@@ -221,7 +222,7 @@ def _connect(model: nn.Module) -> None:
         }
         if stacks:
             outer = [o for o in owners if o.config is not owner.config and owner in o.modules()]
-            carrier = padding.connect(owner, tuple(stacks), outer)
+            carrier = mask_hooks.connect(owner, tuple(stacks), outer)
             for block in (block for blocks in stacks.values() for block in blocks.values()):
                 block._carrier = carrier
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from moe_torch.hf import private_api
-from moe_torch.hf.block import ConvertedBlock, converted_blocks
+from moe_torch.hf.blocks.block import ConvertedBlock, converted_blocks
 from moe_torch.hf.folders.writing import Writer
 from moe_torch.layers.common.init import is_dtensor
 

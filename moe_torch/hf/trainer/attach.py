@@ -10,19 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from moe_core import scale_gradient
-from moe_torch.hf import parallel_trainer
-from moe_torch.hf.adapters import (
+from moe_torch.hf.adapters.files import (
     EXPERTS_FOLDER,
     fits_one_adapter,
     has_peft_adapter,
     is_peft_model,
     save_lora,
 )
-from moe_torch.hf.lora import accelerate_experts
-from moe_torch.hf.native import uses_interface
-from moe_torch.hf.parallel_trainer import is_parallel
-from moe_torch.hf.peft_files import load_skipped_adapter
+from moe_torch.hf.adapters.peft_files import load_skipped_adapter
+from moe_torch.hf.interface.experts_layout import uses_interface
+from moe_torch.hf.peft.accelerate import accelerate_experts
 from moe_torch.hf.saving import check_stock_routing, read_tensors, write_model, write_tensors
+from moe_torch.hf.trainer import parallel
+from moe_torch.hf.trainer.parallel import is_parallel
 from moe_torch.layers.experts.lora import FROZEN, LowRankAdapter
 from moe_torch.layers.router.policy import BIAS_NAME, policy_of
 from moe_torch.layers.router.rules import Rules
@@ -60,7 +60,7 @@ def attach(trainer: Trainer, *, per_layer: bool = False) -> Trainer:
     if not isinstance(trainer, transformers.Trainer):
         raise TypeError(f"trainer must be a transformers.Trainer, got {type(trainer).__name__}")
     _check(trainer)
-    parallel_trainer.check(trainer)
+    parallel.check(trainer)
     _prepare(trainer)
     if isinstance(existing := getattr(trainer, "_moe_torch", None), _Attachment):
         existing.per_layer = per_layer
@@ -88,7 +88,7 @@ def attach(trainer: Trainer, *, per_layer: bool = False) -> Trainer:
         setattr(trainer, name, partial(getattr(attachment, name), getattr(trainer, name)))
     accelerator = trainer.accelerator
     accelerator.backward = partial(attachment.backward, accelerator.backward)
-    parallel_trainer.drive(trainer)
+    parallel.drive(trainer)
     vars(trainer)["_moe_torch"] = attachment
     return trainer
 
@@ -164,9 +164,9 @@ class _Attachment:
         exports = hasattr(type(model), "save_pretrained")
         is_needed = not arguments.save_only_model or arguments.load_best_model_at_end
         if (resumes and is_needed) or not exports:
-            parallel_trainer.save_state(self.trainer, folder)
+            parallel.save_state(self.trainer, folder)
         if exports and has_peft_adapter(model):
-            state = parallel_trainer.adapter_state(model)
+            state = parallel.adapter_state(model)
             save(folder, state_dict=state, is_main_process=arguments.should_save)
         elif exports:
             save(folder)
@@ -175,7 +175,7 @@ class _Attachment:
     def _load_from_checkpoint(
         self, inner: Callable[..., None], resume_from_checkpoint: str, *args: Any, **kwargs: Any
     ) -> None:
-        if parallel_trainer.holds_state(self.trainer, resume_from_checkpoint):
+        if parallel.holds_state(self.trainer, resume_from_checkpoint):
             return  # The weights are read with the optimizer's state.
 
         def load() -> None:
@@ -186,8 +186,8 @@ class _Attachment:
 
     def _load_best_model(self, inner: Callable[[], None]) -> None:
         folder = self.trainer.state.best_model_checkpoint
-        if parallel_trainer.holds_state(self.trainer, folder):
-            parallel_trainer.load_weights(self.trainer, folder)
+        if parallel.holds_state(self.trainer, folder):
+            parallel.load_weights(self.trainer, folder)
         else:
             self._load(inner, folder)
 

@@ -15,7 +15,7 @@ from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
 
 from moe_torch import internals
-from moe_torch.hf.low_rank import low_rank_side, peft_swaps_factors
+from moe_torch.hf.peft.low_rank import low_rank_side, peft_swaps_factors
 from moe_torch.layers.experts.factors import Factors
 from moe_torch.layers.experts.mlp import MLPExperts, check_whole
 from moe_torch.layers.experts.quantize import EXPANDED, check_in_memory, expand

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from moe_torch.hf.lora import peft_layers, peft_on_experts
+from moe_torch.hf.peft.accelerate import peft_layers, peft_on_experts
 from moe_torch.layers.experts.lora import LowRankAdapter, find_adapters, remove_adapter
 from moe_torch.layers.experts.mlp import MLPExperts
 from moe_torch.layers.sparse_mlp import SparseMLP
@@ -19,7 +19,7 @@ class PeftSwitch:
         self._layer, self._adapted = layer, adapted
 
     def __call__(self) -> bool:
-        from moe_torch.hf.peft_internals import is_on
+        from moe_torch.hf.peft.peft_internals import is_on
 
         return is_on(self._layer, self.names)
 
@@ -60,7 +60,7 @@ def follow_peft(model: nn.Module) -> None:
         )
     if not (layers and adapted):
         return
-    from moe_torch.hf.peft_internals import UnloadHook
+    from moe_torch.hf.peft.peft_internals import UnloadHook
 
     switch = PeftSwitch(next(iter(layers.values())), list(adapted.values()))
     for _, adapter in adapted.values():

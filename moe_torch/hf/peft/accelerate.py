@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 from torch import nn
 
 from moe_torch.hf import private_api
-from moe_torch.hf.backend import register
-from moe_torch.hf.low_rank import is_plain, low_rank_side
-from moe_torch.hf.native import uses_interface
+from moe_torch.hf.interface.experts_layout import uses_interface
+from moe_torch.hf.interface.register import register
+from moe_torch.hf.peft.low_rank import is_plain, low_rank_side
 from moe_torch.layers.experts.mlp import MLPExperts
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -51,7 +51,7 @@ def accelerate_experts(model: nn.Module) -> bool:
     layers = peft_on_experts(model)
     if not layers:
         return False
-    from moe_torch.hf import peft_internals
+    from moe_torch.hf.peft import peft_internals
 
     peft_internals.check_version()
     register()
@@ -75,7 +75,7 @@ def accelerate_experts(model: nn.Module) -> bool:
 def check_peft_passes_factors(model: nn.Module) -> None:
     """Before experts are packed or set to FP8: refuse a wrapper that reads their weights."""
     for name, layer in (peft_on_experts(model) if isinstance(model, nn.Module) else {}).items():
-        from moe_torch.hf import peft_internals
+        from moe_torch.hf.peft import peft_internals
 
         peft_internals.check_version()
         is_ours = isinstance(layer.get_base_layer(), MLPExperts)
@@ -89,7 +89,7 @@ def check_peft_passes_factors(model: nn.Module) -> None:
 def accelerate_where_needed(model: nn.Module) -> None:
     """Move PEFT's adapters to the low-rank path on experts that have no other."""
     for layer in peft_on_experts(model).values():
-        from moe_torch.hf import peft_internals
+        from moe_torch.hf.peft import peft_internals
 
         if getattr(layer.get_base_layer(), "_needs_factors", False):
             peft_internals.accelerate(layer)
@@ -99,7 +99,7 @@ def peft_layers(model: nn.Module) -> dict[str, Any]:
     """The modules that PEFT has put around others, by name."""
     if sys.modules.get("peft") is None:  # Then it made none, and need not be installed.
         return {}
-    from moe_torch.hf import peft_internals
+    from moe_torch.hf.peft import peft_internals
 
     return peft_internals.tuner_layers(model)
 
@@ -108,7 +108,7 @@ def peft_on_experts(model: nn.Module) -> dict[str, Any]:
     """Those of them that adapt a stack of matrices."""
     if not (layers := peft_layers(model)):
         return {}
-    from moe_torch.hf.peft_internals import adapted_parameter
+    from moe_torch.hf.peft.peft_internals import adapted_parameter
 
     return {
         name: layer

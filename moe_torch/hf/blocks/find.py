@@ -6,10 +6,10 @@ from torch import Tensor, nn
 
 from moe_torch import internals
 from moe_torch.hf import private_api
-from moe_torch.hf.block import ConvertedBlock
-from moe_torch.hf.experts import has_tensors
-from moe_torch.hf.families import FORMATS, REFUSED_BLOCKS, Family, RouterFormat, stock_name
-from moe_torch.hf.native import gating_of, has_known_layout, uses_interface
+from moe_torch.hf.blocks.block import ConvertedBlock
+from moe_torch.hf.blocks.experts import has_tensors
+from moe_torch.hf.blocks.families import FORMATS, REFUSED_BLOCKS, Family, RouterFormat, stock_name
+from moe_torch.hf.interface.experts_layout import gating_of, has_known_layout, uses_interface
 from moe_torch.layers.common.peft_wrappers import unwrapped, variants
 from moe_torch.layers.router.policy import BIAS_NAME, policy_of
 from moe_torch.layers.sparse_mlp import SparseMLP

@@ -11,17 +11,17 @@ from torch import Tensor, nn
 
 from moe_core import Routing, route
 from moe_core.scores import SCORES
-from moe_torch.hf.block import ConvertedBlock
-from moe_torch.hf.experts import share_experts
-from moe_torch.hf.families import Family
-from moe_torch.hf.native_block import (
+from moe_torch.hf.blocks.block import ConvertedBlock
+from moe_torch.hf.blocks.experts import share_experts
+from moe_torch.hf.blocks.families import Family
+from moe_torch.hf.blocks.family_forward import (
     InputScalingBlock,
     NativeForwardBlock,
     is_decoder_layer,
     subclass,
 )
-from moe_torch.hf.replica import replica_of
-from moe_torch.hf.structure import refuse
+from moe_torch.hf.blocks.find import refuse
+from moe_torch.hf.blocks.probe_copy import replica_of
 from moe_torch.layers.common.peft_wrappers import router_weight
 from moe_torch.layers.router.policy import RoutingPolicy
 from moe_torch.layers.router.rules import Rules

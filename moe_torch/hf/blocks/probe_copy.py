@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from moe_torch import internals
 from moe_torch.hf import private_api
-from moe_torch.hf.copies import empty_copy, settings_of
-from moe_torch.hf.families import Family, stock_name
-from moe_torch.hf.native import layout_of, names_of, projections_of
+from moe_torch.hf.blocks.copies import empty_copy, settings_of
+from moe_torch.hf.blocks.families import Family, stock_name
+from moe_torch.hf.interface.experts_layout import layout_of, names_of, projections_of
 from moe_torch.layers.common.peft_wrappers import variants
 from moe_torch.layers.router.policy import RoutingPolicy
 

@@ -11,8 +11,14 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from moe_torch.hf.adapters import EXPERTS_FOLDER, is_peft_model, read_lora, unwrapped, write_lora
-from moe_torch.hf.peft_switches import follow_peft, owners_of, warn_of_peft_on_experts
+from moe_torch.hf.adapters.files import (
+    EXPERTS_FOLDER,
+    is_peft_model,
+    read_lora,
+    unwrapped,
+    write_lora,
+)
+from moe_torch.hf.adapters.peft_switches import follow_peft, owners_of, warn_of_peft_on_experts
 from moe_torch.hf.saving import check_stock_routing
 from moe_torch.layers.experts.lora import find_adapters
 from moe_torch.layers.experts.mlp import check_whole

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moe_core import Routing
 from moe_torch.hf import private_api
-from moe_torch.hf.native import gating_of, names_of, projections_of
+from moe_torch.hf.interface.experts_layout import gating_of, names_of, projections_of
 from moe_torch.layers.experts.factors import Factors, adapted
 from moe_torch.ops.activations import WholeActivation
 from moe_torch.ops.mlp import check_projections, run_experts
@@ -43,7 +43,7 @@ def register() -> None:
         from transformers.distributed import expert_parallel
 
         if hasattr(expert_parallel, "EPImplementationInterface"):
-            from moe_torch.hf.expert_parallel import TokenOnceExchange
+            from moe_torch.hf.interface.token_exchange import TokenOnceExchange
 
             expert_parallel.EPImplementationInterface.register("moe_torch", TokenOnceExchange)
 

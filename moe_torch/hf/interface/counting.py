@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from moe_core import expert_counts
-from moe_torch.hf.backend import register
-from moe_torch.hf.native import projections_of, uses_interface
+from moe_torch.hf.interface.experts_layout import projections_of, uses_interface
+from moe_torch.hf.interface.register import register
 
 
 def load_model(name: str, dtype: str, device: str) -> tuple[Any, Any]:

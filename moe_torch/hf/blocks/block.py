@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from moe_core import Routing, checks
 from moe_torch import internals
 from moe_torch.hf import private_api
-from moe_torch.hf.copies import share_members
-from moe_torch.hf.families import Family, check_honoured, stock_name
-from moe_torch.hf.lora import accelerate_where_needed
-from moe_torch.hf.native import activation_of
-from moe_torch.hf.padding import MaskCarrier
+from moe_torch.hf.blocks.copies import share_members
+from moe_torch.hf.blocks.families import Family, check_honoured, stock_name
+from moe_torch.hf.blocks.mask_hooks import MaskCarrier
+from moe_torch.hf.interface.experts_layout import activation_of
+from moe_torch.hf.peft.accelerate import accelerate_where_needed
 from moe_torch.layers.common.init import initialize, is_dtensor, weight_std
 from moe_torch.layers.common.peft_wrappers import unwrapped, variants
 from moe_torch.layers.common.profiling import stage

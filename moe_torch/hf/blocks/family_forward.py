@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from moe_core import Routing
 from moe_torch import internals
 from moe_torch.hf import private_api
-from moe_torch.hf.block import ConvertedBlock
-from moe_torch.hf.copies import settings_of
-from moe_torch.hf.families import Family
+from moe_torch.hf.blocks.block import ConvertedBlock
+from moe_torch.hf.blocks.copies import settings_of
+from moe_torch.hf.blocks.families import Family
 from moe_torch.layers.common.profiling import stage
 from moe_torch.layers.ledger.autograd import count_with
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from moe_torch.hf import private_api
-from moe_torch.hf.native import names_of, uses_interface
+from moe_torch.hf.interface.experts_layout import names_of, uses_interface
 from moe_torch.layers.experts.factors import SIDES
 from moe_torch.layers.experts.mlp import MLPExperts
 

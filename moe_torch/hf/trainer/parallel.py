@@ -17,7 +17,7 @@ from moe_torch.distributed.gradients import clip_grad_norm_
 from moe_torch.distributed.mesh.agreement import together
 from moe_torch.distributed.mesh.sharding import layout_of, sharded_experts
 from moe_torch.distributed.mesh.sync import reshard, state_of
-from moe_torch.hf.adapters import has_peft_adapter
+from moe_torch.hf.adapters.files import has_peft_adapter
 from moe_torch.layers.common.init import is_dtensor
 from moe_torch.layers.experts.lora import LowRankAdapter
 

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from moe_torch.hf import private_api
-from moe_torch.hf.copies import empty_copy
-from moe_torch.hf.native import gating_of, layout_of, projections_of
+from moe_torch.hf.blocks.copies import empty_copy
+from moe_torch.hf.interface.experts_layout import gating_of, layout_of, projections_of
 from moe_torch.layers.experts.mlp import MLPExperts
 from moe_torch.ops.activations import WholeActivation
 

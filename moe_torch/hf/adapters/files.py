@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from moe_torch import internals
 from moe_torch.hf import private_api
-from moe_torch.hf.low_rank import peft_swaps_factors
-from moe_torch.hf.peft_switches import owners_of
+from moe_torch.hf.adapters.peft_switches import owners_of
+from moe_torch.hf.peft.low_rank import peft_swaps_factors
 from moe_torch.hf.saving import check_stock_routing, read_tensors, write_tensors
 from moe_torch.layers.experts.factors import SIDES
 from moe_torch.layers.experts.lora import (

@@ -1,0 +1,1 @@
+"""PEFT's own LoRA on our experts."""

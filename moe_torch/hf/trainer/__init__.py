@@ -1,0 +1,1 @@
+"""Our layers in transformers' ``Trainer`` and in TRL's trainers."""
