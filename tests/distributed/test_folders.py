@@ -15,8 +15,8 @@ from moe_torch.hf.folders.files import Files
 from moe_torch.layers.experts.mlp import find_experts
 from tests.distributed.models import Setup, assert_same, gradients
 from tests.distributed.ranks import mesh_of, run
-from tests.hf import folders
-from tests.hf.folders import contents, edit, logits, small, stock
+from tests.hf.folders import samples
+from tests.hf.folders.samples import contents, edit, logits, small, stock
 from tests.hf.models import assert_close, batch, tiny
 
 DENSE = {
@@ -96,9 +96,9 @@ def _load_packed_and_save(folder, out, setup, options):
 @pytest.mark.parametrize(
     ("publish", "options", "setup"),
     [
-        (folders.gpt_oss, {}, Setup("dp2 ep2", "fsdp")),
-        (folders.block_fp8, {}, Setup("ep4")),
-        (folders.compressed_tensors, {}, Setup("dp2 ep2", "fsdp")),
+        (samples.gpt_oss, {}, Setup("dp2 ep2", "fsdp")),
+        (samples.block_fp8, {}, Setup("ep4")),
+        (samples.compressed_tensors, {}, Setup("dp2 ep2", "fsdp")),
         (lambda folder: small().save_pretrained(folder), {"quantize": "int8"}, Setup("dp2 ep2")),
     ],
     ids=["mxfp4", "fp8", "int4", "quantize"],

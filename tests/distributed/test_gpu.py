@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from moe_torch import distributed as md
 from tests.conftest import HAS_FP8
-from tests.distributed import test_fp8
+from tests.distributed.exchange import test_fp8
 from tests.distributed.models import (
     Model,
     Setup,

@@ -12,7 +12,16 @@ from moe_torch import distributed as md
 from tests.distributed.models import Setup, assert_same, gradients, whole
 from tests.distributed.ranks import Pool, mesh_of
 from tests.hf.models import save_with_tokenizer, tiny, transformers
-from tests.hf.test_trl import TEXTS, datasets, logged, logits, lora, peft, stock, trainer_for
+from tests.hf.trainer.test_trl import (
+    TEXTS,
+    datasets,
+    logged,
+    logits,
+    lora,
+    peft,
+    stock,
+    trainer_for,
+)
 
 TENSOR = {"tensor_dim": "tp"}
 CLOSE = {"rtol": 1e-3, "atol": 1e-5}

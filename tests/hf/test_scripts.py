@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.hf.folders import small
+from tests.hf.folders.samples import small
 from tests.hf.models import save_with_tokenizer
 
 ROOT = Path(__file__).parents[2]

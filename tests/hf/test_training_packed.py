@@ -7,17 +7,17 @@ import torch
 
 from moe_torch import add_lora, dequantize_experts, quantize_experts
 from moe_torch.hf import attach, from_pretrained, load_lora, save_lora
-from tests.hf import folders
-from tests.hf.folders import logits, small
+from tests.hf.folders import samples
+from tests.hf.folders.samples import logits, small
+from tests.hf.folders.test_loading import experts_of
 from tests.hf.models import assert_close, batch, gradients, save_with_tokenizer, transformers
-from tests.hf.test_accelerate_lora import config, peft, randomized, step
-from tests.hf.test_loading import experts_of
-from tests.hf.test_trainer import trainer_for
+from tests.hf.peft.test_accelerate import config, peft, randomized, step
+from tests.hf.trainer.test_attach import trainer_for
 from tests.layers.toys import only
 
 READS_PACKED = tuple(map(int, peft.__version__.split(".")[:2])) >= (0, 22)
 new_peft = pytest.mark.skipif(not READS_PACKED, reason="needs PEFT 0.22")
-published = pytest.mark.parametrize("publish", [folders.compressed_tensors, folders.gpt_oss])
+published = pytest.mark.parametrize("publish", [samples.compressed_tensors, samples.gpt_oss])
 
 
 def with_peft(model, **options):
@@ -45,7 +45,7 @@ def test_pefts_lora_and_a_router_have_stocks_gradients(publish, offload, checkpo
 
 @pytest.mark.skipif(READS_PACKED, reason="needs an older PEFT")
 def test_an_older_peft_raises(tmp_path):
-    folders.compressed_tensors(tmp_path)
+    samples.compressed_tensors(tmp_path)
     with pytest.raises(ValueError, match="dimensional Parameter"):
         with_peft(from_pretrained(tmp_path))
 
@@ -82,7 +82,7 @@ def test_pefts_merge_says_that_it_expands(publish, tmp_path):
     expected = logits(model)
     with pytest.warns(UserWarning, match="expanded the packed experts"):
         model.merge_and_unload().save_pretrained(tmp_path / "merged")
-    assert_close(logits(folders.stock(tmp_path / "merged")), expected)
+    assert_close(logits(samples.stock(tmp_path / "merged")), expected)
     with pytest.raises(ValueError, match="is offloaded"):
         with_peft(from_pretrained(tmp_path, offload=True)).merge_and_unload()
 
@@ -101,7 +101,7 @@ def test_generate_gives_stocks_text(publish, tmp_path):
 
 @pytest.mark.parametrize("offload", only([False, True], True))
 def test_a_whole_model_compiles(offload, tmp_path):
-    folders.compressed_tensors(tmp_path)
+    samples.compressed_tensors(tmp_path)
     torch.compiler.reset()
     model = add_lora(from_pretrained(tmp_path, offload=offload), 2, 4).train()
     expected = step(model)
@@ -119,7 +119,7 @@ ADAPTERS = {
 @pytest.mark.parametrize("offload", [False, True])
 @pytest.mark.parametrize("kind", ["none", "add_lora", pytest.param("peft", marks=new_peft)])
 def test_trainer_follows_the_twin_and_resumes(kind, offload, tmp_path):
-    folders.compressed_tensors(tmp_path / "model")
+    samples.compressed_tensors(tmp_path / "model")
 
     def train(name, expand=False, checkpoint=None):
         model = from_pretrained(tmp_path / "model", offload=offload and not expand)
@@ -137,13 +137,13 @@ def test_trainer_follows_the_twin_and_resumes(kind, offload, tmp_path):
 @new_peft
 @pytest.mark.parametrize("kind", ["SFT", "DPO", "GRPO"])
 def test_trls_trainers_follow_stock(kind, tmp_path):
-    from tests.hf import test_trl as trl
+    from tests.hf.trainer import test_trl as trl
 
     folder = save_with_tokenizer(small(), tmp_path)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     tokenizer.pad_token, tokenizer.eos_token = "<pad>", "<unk>"
     tokenizer.save_pretrained(folder)
-    twin, runs = folders.compressed_tensors(tmp_path), []
+    twin, runs = samples.compressed_tensors(tmp_path), []
     packed = from_pretrained(folder, offload=kind == "DPO")
     for model, prepare in ((packed, attach), (twin, lambda trainer: trainer)):
         settings = {"max_steps": 2, "optim": "sgd", "learning_rate": 0.5}

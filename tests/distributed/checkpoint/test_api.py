@@ -32,7 +32,7 @@ from tests.distributed.models import (
 )
 from tests.distributed.ranks import Pool, everyones, on_ranks, run
 
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parents[1] / "stored"
 TP = {"tensor_dim": "tp"}
 SOURCES = {"deepseek": Setup("dp2 ep2", "fsdp"), "capacity": Setup("ep2 tp2", **TP)}
 

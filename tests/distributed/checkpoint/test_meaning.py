@@ -17,7 +17,7 @@ from moe_torch import distributed as md
 from tests.distributed.models import Model, Setup, assert_same, toy, weights
 from tests.distributed.ranks import on_ranks
 
-VERSION_1 = Path(__file__).parent / "stored" / "version-1"
+VERSION_1 = Path(__file__).parents[1] / "stored" / "version-1"
 VERSION_2 = VERSION_1.with_name("version-2")
 
 

@@ -14,9 +14,9 @@ from moe_torch import (
 )
 from moe_torch.hf import replace_moe_layer
 from moe_torch.training.gates import find_biases, find_gates
+from tests.hf.blocks.test_families import REFUSED, run
 from tests.hf.discovery import FOUND, build, uses_experts_interface
 from tests.hf.models import assert_close, batch, gradients, transformers
-from tests.hf.test_families import REFUSED, run
 
 IDS = torch.arange(3, 15).view(2, 6)
 PACKED = {"input_ids": IDS.view(1, 12), "position_ids": torch.arange(6).repeat(1, 2)}

@@ -7,10 +7,10 @@ import torch
 
 from moe_torch import add_lora
 from moe_torch.hf import accelerate_lora, load_lora, replace_moe_layer, save_lora
+from tests.hf.blocks.test_families import KINDS, families, run
 from tests.hf.discovery import build
 from tests.hf.models import assert_close, gradients
-from tests.hf.test_accelerate_lora import config, peft, randomized
-from tests.hf.test_families import KINDS, families, run
+from tests.hf.peft.test_accelerate import config, peft, randomized
 
 
 def adapted(model):

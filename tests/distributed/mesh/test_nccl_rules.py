@@ -3,6 +3,7 @@
 Each rank of a layout runs a step on a fake accelerator, in a process group that moves nothing.
 """
 
+import importlib
 from unittest import mock
 
 import pytest
@@ -18,7 +19,6 @@ from torch.utils._pytree import tree_leaves
 import moe_torch
 from moe_torch import MLPExperts, Router, SharedExpert, SparseMLP, internals
 from moe_torch import distributed as md
-from moe_torch.distributed import ddp, fsdp
 from tests.distributed import fake_accelerator
 from tests.distributed.fake_accelerator import DEVICE
 from tests.distributed.models import Model, Setup, backward, tokens
@@ -44,6 +44,10 @@ class Recorder(internals.TorchDispatchMode):
             devices = {t.device.type for t in tree_leaves(args) if isinstance(t, torch.Tensor)}
             self.calls.append((func.__name__, tuple(dist.get_process_group_ranks(group)), devices))
         return func(*args, **kwargs or {})
+
+
+# The package's attributes of these names are the functions.
+ddp, fsdp = (importlib.import_module(f"moe_torch.distributed.{name}") for name in ("ddp", "fsdp"))
 
 
 def assert_one_order(ranks):

@@ -16,18 +16,18 @@ from moe_torch import add_lora, dequantize_experts, merge_lora, quantize_experts
 from moe_torch.hf import from_pretrained
 from moe_torch.hf.folders.reading import Reader
 from moe_torch.ops import offload
-from tests.hf import folders
-from tests.hf.folders import contents, edit, logits, small
+from tests.hf.folders import samples
+from tests.hf.folders.samples import contents, edit, logits, small
+from tests.hf.folders.test_loading import experts_of
 from tests.hf.models import assert_close, batch, gradients
-from tests.hf.test_loading import experts_of
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 SOURCES = {
     "dense": (lambda folder: small().save_pretrained(folder), None),
     "stacked": (lambda folder: small("gpt_oss").save_pretrained(folder), None),
     "quantize": (lambda folder: small("granitemoe").save_pretrained(folder), "nvfp4"),
-    "int4": (folders.compressed_tensors, None),
-    "gpt_oss": (folders.gpt_oss, None),
+    "int4": (samples.compressed_tensors, None),
+    "gpt_oss": (samples.gpt_oss, None),
 }
 
 

@@ -14,7 +14,7 @@ from tests.layers.toys import paired
 trl, peft, datasets = map(pytest.importorskip, ("trl", "peft", "datasets"))
 pytestmark = pytest.mark.filterwarnings("error:row")
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 TEXTS = ["the quick brown fox", "jumps", "over the lazy dog", "and then it sleeps", "a b", "zebra"]
 BOTH = ["experts.gate_up_proj", "experts.down_proj"]
 KINDS = ["SFT", "DPO", "GRPO"]

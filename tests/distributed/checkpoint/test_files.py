@@ -19,7 +19,7 @@ from moe_torch.distributed.checkpoint import checksums, directory, storage
 from tests.distributed.models import Setup, assert_same, toy, weights
 from tests.distributed.ranks import on_ranks
 
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parents[1] / "stored"
 
 
 def contents(path):

@@ -11,8 +11,8 @@ from torch import nn
 from moe_torch import add_lora
 from moe_torch.hf import accelerate_lora, replace_moe_layer
 from tests import reference
+from tests.hf.interface.test_register import FOUND, build
 from tests.hf.models import assert_close, batch, gradients, tiny
-from tests.hf.test_backend import FOUND, build
 
 peft = pytest.importorskip("peft")
 

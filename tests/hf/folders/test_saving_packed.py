@@ -10,10 +10,10 @@ from safetensors.torch import load_file
 from moe_torch import add_lora, dequantize_experts, quantize_experts
 from moe_torch.hf import from_pretrained, replace_moe_layer, save_pretrained
 from tests.formats.cases import FORMATS
-from tests.hf import folders
-from tests.hf.folders import contents, logits, small
+from tests.hf.folders import samples
+from tests.hf.folders.samples import contents, logits, small
+from tests.hf.folders.test_loading import assert_same_state
 from tests.hf.models import transformers
-from tests.hf.test_loading import assert_same_state
 
 
 def packed(family="qwen3_moe", format="int4"):
@@ -27,8 +27,8 @@ def stock(folder, format, family):
     elif format == "fp8":
         config = transformers.FineGrainedFP8Config(dequantize=True)
     else:
-        return folders.stock(folder)
-    return folders.stock(folder, quantization_config=config)
+        return samples.stock(folder)
+    return samples.stock(folder, quantization_config=config)
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -54,7 +54,7 @@ def test_stock_transformers_loads_the_folder_or_saving_refuses(family, format, t
 
 @pytest.mark.parametrize("offload", [False, True])
 @pytest.mark.parametrize(
-    "publish", [folders.compressed_tensors, folders.block_fp8, folders.gpt_oss]
+    "publish", [samples.compressed_tensors, samples.block_fp8, samples.gpt_oss]
 )
 def test_published_experts_are_written_back_byte_for_byte(publish, offload, tmp_path):
     def experts_in(folder):

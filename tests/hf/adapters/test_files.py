@@ -15,7 +15,7 @@ from tests.hf.models import assert_close, batch, tiny
 peft = pytest.importorskip("peft")
 safetensors = pytest.importorskip("safetensors.torch")
 
-STORED = Path(__file__).parent / "stored" / "adapter"
+STORED = Path(__file__).parents[1] / "stored" / "adapter"
 BOTH = ["experts.gate_up_proj", "experts.down_proj"]
 families = pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "granitemoe", "deepseek_v3"])
 

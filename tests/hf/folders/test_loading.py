@@ -13,10 +13,11 @@ from moe_torch.hf import from_pretrained, replace_moe_layer
 from moe_torch.hf.folders import published
 from tests.formats import oracles
 from tests.formats.cases import FORMATS
-from tests.hf import discovery, folders
-from tests.hf.folders import WEIGHTS, contents, edit, logits, small
+from tests.hf import discovery
+from tests.hf.blocks.test_families import REFUSED
+from tests.hf.folders import samples
+from tests.hf.folders.samples import WEIGHTS, contents, edit, logits, small
 from tests.hf.models import assert_close, batch, transformers
-from tests.hf.test_families import REFUSED
 
 EXPERT = "model.layers.1.mlp.experts.3.down_proj.weight"
 
@@ -40,7 +41,7 @@ def assert_loads_packed(folder, twin, **options):
 
 @pytest.mark.parametrize("scheme", oracles.SCHEMES)
 def test_compressed_tensors_experts_stay_packed_and_other_layers_are_expanded(scheme, tmp_path):
-    twin = folders.compressed_tensors(tmp_path, scheme)
+    twin = samples.compressed_tensors(tmp_path, scheme)
     if scheme != "nvfp4":
         assert_loads_packed(tmp_path, twin)
         return
@@ -50,24 +51,24 @@ def test_compressed_tensors_experts_stay_packed_and_other_layers_are_expanded(sc
 
 
 def test_a_familys_own_names_are_read(tmp_path):
-    assert_loads_packed(tmp_path, folders.compressed_tensors(tmp_path, family="mixtral"))
+    assert_loads_packed(tmp_path, samples.compressed_tensors(tmp_path, family="mixtral"))
 
 
 @pytest.mark.parametrize("size", [128, 192])
 def test_block_scaled_fp8_stays_packed(size, tmp_path):
-    assert_loads_packed(tmp_path, folders.block_fp8(tmp_path, size=size))
+    assert_loads_packed(tmp_path, samples.block_fp8(tmp_path, size=size))
 
 
 def test_gpt_oss_stays_packed_and_equals_stock_transformers(tmp_path):
-    model = assert_loads_packed(tmp_path, folders.gpt_oss(tmp_path))
-    expanded = folders.stock(
+    model = assert_loads_packed(tmp_path, samples.gpt_oss(tmp_path))
+    expanded = samples.stock(
         tmp_path, quantization_config=transformers.Mxfp4Config(dequantize=True)
     )
     assert_close(logits(model), logits(expanded.float()))
 
 
 def test_layers_that_the_publisher_left_alone_are_dense_and_train(tmp_path):
-    twin = folders.compressed_tensors(tmp_path, pattern=r"layers\.1\.mlp\.experts")
+    twin = samples.compressed_tensors(tmp_path, pattern=r"layers\.1\.mlp\.experts")
     model = from_pretrained(tmp_path)
     assert [experts.down_proj.requires_grad for experts in experts_of(model)] == [True, False]
     assert_close(logits(model), logits(twin))
@@ -156,7 +157,7 @@ def nan_byte(values):
     ],
 )
 def test_a_bad_tensor_is_named_and_nothing_is_written(scheme, change, message, tmp_path):
-    folders.compressed_tensors(tmp_path / "model", scheme)
+    samples.compressed_tensors(tmp_path / "model", scheme)
     edit(tmp_path / "model", change)
     before = contents(tmp_path)
     for options in ({}, {"offload": True, "offload_folder": tmp_path / "copy"}):
@@ -175,7 +176,7 @@ def test_a_bad_tensor_is_named_and_nothing_is_written(scheme, change, message, t
     ],
 )
 def test_a_scheme_that_we_do_not_read_is_refused(weights, message, tmp_path):
-    folders.compressed_tensors(tmp_path)
+    samples.compressed_tensors(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
     config["config_groups"]["group_0"]["weights"] |= weights or {}
     edit(tmp_path, quantization_config=config if weights else {"quant_method": "gptq"})
@@ -184,7 +185,7 @@ def test_a_scheme_that_we_do_not_read_is_refused(weights, message, tmp_path):
 
 
 def test_gpt_oss_with_nan_in_a_scale_is_refused(tmp_path):
-    folders.gpt_oss(tmp_path)
+    samples.gpt_oss(tmp_path)
     key = "model.layers.1.mlp.experts.down_proj_scales"
     edit(tmp_path, lambda tensors: tensors[key][2, 3].fill_(255))
     with pytest.raises(ValueError, match=f"{key} holds NaN"):
@@ -223,6 +224,6 @@ def test_weights_that_cannot_be_packed_are_named(tmp_path):
     ],
 )
 def test_bad_arguments_are_named(options, error, message, tmp_path):
-    folders.compressed_tensors(tmp_path)
+    samples.compressed_tensors(tmp_path)
     with pytest.raises(error, match=message):
         from_pretrained(tmp_path, **options)
