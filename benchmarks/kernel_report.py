@@ -21,7 +21,7 @@ from triton.backends.compiler import GPUTarget
 
 from moe_torch.layers.experts.quantize import pack_stack
 from moe_torch.ops import triton_backend
-from moe_torch.ops.activations import describe
+from moe_torch.ops.activations import nonlinearity_of
 from moe_torch.ops.backend import Gradients, Operands
 from moe_torch.ops.projection import Projection, ProjectionGradients
 from moe_torch.ops.triton_backend import launch
@@ -134,7 +134,7 @@ def step(
     """Run the experts on meta tensors: forward, and with ``train`` backward too."""
     tokens, hidden, width, count, k = shape
     defaults = {"activation": "silu", "gated": True, "interleaved": False, "dropout": 0.0}
-    nonlinearity = describe(**(defaults | activation))
+    nonlinearity = nonlinearity_of(**(defaults | activation))
     columns = 2 * width if nonlinearity.gated else width
 
     def empty(*size, dtype=dtype):

@@ -1,5 +1,6 @@
 """``set_expert_precision``, which also moves PEFT's adapters to the path that rounds."""
 
+from dataclasses import replace
 from typing import TypeVar
 
 from torch import nn
@@ -38,10 +39,10 @@ def set_expert_precision(model: Model, precision: str | None) -> Model:
     found = find_experts(model)
     if precision is not None:
         for name, experts in found.items():
-            experts._check_fp8(name or "model")
+            experts.storage.check_fp8(experts, name or "model")
         check_peft_passes_factors(model)
     for experts in found.values():
-        experts._precision = precision
+        experts.storage = replace(experts.storage, precision=precision)
     if precision is not None:
         accelerate_where_needed(model)
     return model

@@ -18,7 +18,6 @@ from moe_torch.distributed.mesh.sharding import ExpertSharding, layout_of, shard
 from moe_torch.distributed.mesh.sync import confine, mesh_over, sync_parameters
 from moe_torch.layers.common.init import local_part
 from moe_torch.layers.experts.mlp import MLPExperts
-from moe_torch.layers.experts.quantize import check_in_memory
 
 # The attribute by which a layer knows our wrapper from a plain one.
 REDUCER = "_expert_reducer"
@@ -136,7 +135,7 @@ def check_unwrapped(model: nn.Module) -> None:
 def check_not_offloaded(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, MLPExperts):
-            check_in_memory(module, "be copied between ranks")
+            module.storage.check_in_memory("be copied between ranks")
 
 
 def check_covers(name: str, ranks: list[int], layout: Layout) -> None:

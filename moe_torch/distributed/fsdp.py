@@ -118,14 +118,14 @@ def _unshardable(model: nn.Module) -> set[Tensor]:
     """Packed weights, under a torch whose FSDP takes only floating-point parameters."""
     if torch.__version__ >= "2.13":
         return set()
-    packed = [m for m in model.modules() if isinstance(m, MLPExperts) and m._is_packed]
+    packed = [m for m in model.modules() if isinstance(m, MLPExperts) and m.storage.is_packed]
     if packed:
         warnings.warn(
             f"FSDP of torch {torch.__version__} cannot shard packed experts, so each replica holds "
             "its own whole; upgrade to torch 2.13",
             stacklevel=3,
         )
-    return {tensor for experts in packed for tensor in experts._stored().values()}
+    return {tensor for experts in packed for tensor in experts.storage.tensors(experts).values()}
 
 
 def _checked_units(model: nn.Module, units: Iterable[Any]) -> list[nn.Module]:

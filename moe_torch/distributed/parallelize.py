@@ -3,6 +3,7 @@
 import uuid
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from torch import nn
@@ -24,7 +25,6 @@ from moe_torch.distributed.mesh.sync import broadcast_state
 from moe_torch.layers.common.peft_wrappers import unwrapped, variants
 from moe_torch.layers.common.protocols import LAYOUT, Dim
 from moe_torch.layers.experts.mlp import MLPExperts
-from moe_torch.layers.experts.quantize import check_in_memory
 from moe_torch.layers.router.policy import RoutingPolicy
 from moe_torch.layers.sparse_mlp import SparseMLP
 from moe_torch.ops import fp8
@@ -129,15 +129,17 @@ def parallelize(
     first = gather(uuid.uuid4().int, group)[0]  # So that layers of separate calls differ too.
     for number, layer in enumerate(layers.values(), first):
         experts: MLPExperts = unwrapped(layer.experts)  # type: ignore[assignment]
-        if not isinstance(experts._sharding, ExpertSharding):  # Layers can share their experts.
-            experts._sharding = ExpertSharding(experts, layout)
-            experts._sharding.shard(experts)
-            experts._mark_parameters()
+        sharding = experts.storage.sharding
+        if not isinstance(sharding, ExpertSharding):  # Layers can share their experts.
+            sharding = ExpertSharding(experts, layout)
+            sharding.shard(experts)
+            experts.storage = replace(experts.storage, sharding=sharding)
+            experts.storage.mark_parameters(experts)
         borrowing = None
         if spare_experts and size_of(mesh, dims) > 1:
             borrowing = Borrowing(layer, layout, spare_experts, flops_per_byte)
         layer._dispatcher = moving = ParallelDispatcher(
-            layer, experts._sharding, number, dispatcher, chunks, max_tokens, borrowing
+            layer, sharding, number, dispatcher, chunks, max_tokens, borrowing
         )
         for policy in (m for m in layer.modules() if isinstance(m, RoutingPolicy)):
             policy.ledger.dispatcher = layer._dispatcher
@@ -229,8 +231,8 @@ def _checked_layers(model: nn.Module, is_stage: bool) -> dict[str, SparseMLP]:
             )
         if not isinstance(experts, MLPExperts):
             raise TypeError(f"{name}.experts must be MLPExperts, got {type(experts).__name__}")
-        check_in_memory(experts, "be sharded")
-        if experts._sharding is not None:
+        experts.storage.check_in_memory("be sharded")
+        if experts.storage.sharding is not None:
             raise ValueError(f"{name} is already parallelized; call parallelize once")
         if wrapped or any(isinstance(p, DTensor) for p in experts.parameters()):
             raise ValueError(f"{name} is already wrapped or sharded; call parallelize first")
@@ -260,12 +262,12 @@ def _check_fit(
         raise ValueError(
             f"spare_experts={spares} is more than the {experts.num_experts} experts of {name}"
         )
-    if experts._is_packed and tensor_dim is not None:
+    if experts.storage.is_packed and tensor_dim is not None:
         raise ValueError(
             f"{name} has packed experts, which tensor_dim={tensor_dim!r} cannot split; name that "
             "dimension in expert_dims instead"
         )
-    declared = experts._dims
+    declared = experts.storage.dims(experts)
     for key, _ in experts.named_parameters():
         if key not in declared:
             raise ValueError(f"{name}.experts has the parameter {key}, which cannot be sharded")

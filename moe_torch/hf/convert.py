@@ -147,7 +147,7 @@ def _plan(name: str, block: nn.Module, options: Options, kinds: _Kinds) -> _Plan
     if isinstance(block, ConvertedBlock):
         layer = block
     else:
-        family = find.describe(name, block)
+        family = find.family_of(name, block)
         if (key := kind_of(block)) not in kinds:
             kinds[key] = probe(name, block, family)
         kind, family = kinds[key]
@@ -236,7 +236,7 @@ def _init_weights(model: Any, module: nn.Module) -> None:
         nn.Module.__init__(native)
         share_members(module, native)
         module = native
-    if isinstance(module, MLPExperts) and module._frozen is not None:
+    if isinstance(module, MLPExperts) and module.storage.is_frozen:
         module.reset_parameters()  # For its error.
     private_api.init_module(model, module)
     if isinstance(module, MLPExperts):

@@ -15,8 +15,8 @@ from moe_torch.hf.convert import replace_moe_layer
 from moe_torch.hf.folders.files import Files, find_folder
 from moe_torch.hf.folders.reading import Reader
 from moe_torch.hf.folders.stacked_copy import mapped_layers
-from moe_torch.layers.experts.holding import hold
 from moe_torch.layers.experts.mlp import find_experts
+from moe_torch.layers.experts.weights import hold
 from moe_torch.ops.offload import Prefetcher
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ def from_pretrained(
             hold(experts, mapped[name], name, device, prefetcher)
             continue
         hold(experts, reader.layer(name, dtype, device), name, device)
-        if not experts._is_packed:  # A layer that the publisher left alone.
+        if not experts.storage.is_packed:  # A layer that the publisher left alone.
             experts.requires_grad_()
     return result
 
@@ -130,7 +130,7 @@ def _load_sharded(
             experts, sharding = found[name]
             hold(experts, reader.layer(name, dtype, device, sharding.own), name, device)
             sharding.adopt(experts)
-            if not experts._is_packed:
+            if not experts.storage.is_packed:
                 experts.requires_grad_()
     return result
 
@@ -231,7 +231,7 @@ def _load_others(
     sizes = {
         f"{path}.{name}": 1.0 if offload else size
         for path, experts in reader.experts.items()
-        for name, size in zip(experts._names, reader.sizes(path, dtype), strict=True)
+        for name, size in zip(experts.storage.names, reader.sizes(path, dtype), strict=True)
     }
     state = reader.other_weights(dtype)
     return load_without_experts(skeleton, state, sizes, dtype=dtype, **options)
@@ -250,7 +250,7 @@ def _convert(model: nn.Module, reader: Reader) -> dict[str, torch.device]:
     for path, experts in reader.experts.items():
         native = model.get_submodule(path)
         devices[path] = native.get_parameter("down_proj").device
-        for name in experts._names:
+        for name in experts.storage.names:
             setattr(native, name, getattr(experts, name))
     replace_moe_layer(model)
     return devices

@@ -65,7 +65,11 @@ def write_model(
 ) -> None:
     """``save_pretrained``, whatever the routing and the adapters are."""
     is_peft = not hasattr(type(model), "base_model_prefix")
-    own = {name: b._stacked for name, b in converted_blocks(model).items() if b._stacked._is_packed}
+    own = {
+        name: b._stacked
+        for name, b in converted_blocks(model).items()
+        if b._stacked.storage.is_packed
+    }
     is_gathered = kwargs.get("state_dict") is not None and not own
     is_sharded = not is_gathered and any(
         is_dtensor(b._stacked.down_proj) for b in converted_blocks(model).values()

@@ -306,7 +306,7 @@ class SparseMLP(nn.Module):
         options: dict[str, Any] = {} if loans is None else {"_loans": loans}
         if isinstance(inner, MLPExperts):
             options["max_rows"] = max_rows
-            if inner._needs_factors and forms_dense_update(self.experts):
+            if inner.storage.needs_factors and forms_dense_update(self.experts):
                 raise ValueError(
                     "PEFT would add its update to experts that are packed, offloaded, sharded or "
                     "in FP8; call moe_torch.hf.accelerate_lora(model) after get_peft_model"

@@ -75,7 +75,7 @@ def is_fusable(activation: Activation | WholeActivation) -> bool:
     return isinstance(activation, (str, ClampedSwiGLU))
 
 
-def describe(
+def nonlinearity_of(
     activation: Activation | WholeActivation, gated: bool, interleaved: bool, dropout: float
 ) -> Nonlinearity:
     """Spell out a fusable activation."""
@@ -87,7 +87,7 @@ def describe(
 
 
 def activation_of(step: Nonlinearity) -> Activation:
-    """The reverse of ``describe``."""
+    """The reverse of ``nonlinearity_of``."""
     return ClampedSwiGLU(step.alpha, step.limit) if step.name == "clamped_swiglu" else step.name
 
 

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import register_flop_formula
 from moe_core import Routing, checks
 from moe_torch import internals
 from moe_torch.formats.packed import Packed
-from moe_torch.ops.activations import Nonlinearity, activation_of, describe
+from moe_torch.ops.activations import Nonlinearity, activation_of, nonlinearity_of
 from moe_torch.ops.backend import Gradients, Operands, RowGradients, Saved
 from moe_torch.ops.composed import composed_mlp
 from moe_torch.ops.fp8 import refuse_second_derivative
@@ -35,7 +35,7 @@ def fused_mlp(
 ) -> Tensor:
     """Run checked and flattened arguments, in the dtype of ``x``."""
     weights, indices = routing
-    step = describe(spec.activation, spec.gated, spec.interleaved, spec.dropout)
+    step = nonlinearity_of(spec.activation, spec.gated, spec.interleaved, spec.dropout)
     operands = Operands(x, weights, up, down, step, None, spec.fp8)
     if internals.in_forward_mode():
         _refuse_tangents(*_flatten(operands)[0])

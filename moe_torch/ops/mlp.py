@@ -65,11 +65,9 @@ def expert_mlp(
 
     Reference: Guo et al., SonicMoE, 2025, for the backward pass.
     """
-    check_activation(activation, gated, interleaved)
-    checks.check_option("backend", backend, BACKENDS)
-    checks.check_number("dropout", dropout, 0, 1)
+    check_settings(activation, gated, interleaved, dropout, backend)
     up, down = Projection(w_in, b_in), Projection(w_out, b_out)
-    check_projections(x, up, down, gated, ("w_in", "w_out"), ("b_in", "b_out"))
+    check_projections(x, up, down, gated, ("w_in", "w_out"), bias_names=("b_in", "b_out"))
     spec = Spec(activation, gated, interleaved, dropout, recompute, fused, backend)
     return run_experts(x, routing, up, down, spec, max_rows)
 
@@ -91,14 +89,22 @@ def run_experts(
     return shaped(path(tokens, routing, up, down, spec, max_rows), x.shape)
 
 
+def check_settings(
+    activation: Activation, gated: bool, interleaved: bool, dropout: float, backend: str
+) -> None:
+    check_activation(activation, gated, interleaved)
+    checks.check_option("backend", backend, BACKENDS)
+    checks.check_number("dropout", dropout, 0, 1)
+
+
 def check_projections(
     x: Tensor,
     up: Projection,
     down: Projection,
     gated: bool,
     names: tuple[str, str],
-    bias_names: tuple[str, str] | None = None,
     offloaded: bool = False,
+    bias_names: tuple[str, str] | None = None,
 ) -> None:
     """Require shapes, dtypes and devices that fit, naming the tensors as the caller knows them."""
     first, second = names

@@ -175,12 +175,12 @@ def _stacks(model: nn.Module) -> Iterator[tuple[Tensor, _Stack | None]]:
             yield from ((p, _Stack() if p.dim() == 3 else None) for p in module.parameters())
         if not isinstance(module, MLPExperts):
             continue
-        dims = module._dims
+        dims = module.storage.dims(module)
         for name, parameter in module.named_parameters():
             if len(dims.get(name, ())) == 2:
                 yield parameter, None
             elif name in dims:
-                has_gate = module.gated and name in (module._names[0], "adapter.in_b")
+                has_gate = module.gated and name in (module.storage.names[0], "adapter.in_b")
                 transposed = module.transposed and Dim.RANK not in dims[name]
                 yield parameter, _Stack(transposed, 1 + has_gate, has_gate and module.interleaved)
 

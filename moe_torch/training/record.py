@@ -80,7 +80,7 @@ class RoutingRecord:
             checks.check_shape("input_ids", input_ids, indices.shape[:2], "as the record's tokens")
         if attention_mask is not None:
             checks.check_shape("attention_mask", attention_mask, input_ids.shape, "as input_ids")
-        tokens = token_matching.describe(input_ids, attention_mask)
+        tokens = token_matching.tokens_of(input_ids, attention_mask)
         return self._like({name: (indices, tokens) for name, indices in self.indices.items()})
 
     def __getitem__(self, tokens: Any) -> Self:

@@ -84,7 +84,7 @@ def test_a_folder_loads_trains_and_saves_as_in_stock(family, setup, tmp_path):
 
 def _load_packed_and_save(folder, out, setup, options):
     model = _load(folder, setup, dtype=torch.float32, **options)
-    assert all(experts._is_packed for experts in find_experts(model).values())
+    assert all(experts.storage.is_packed for experts in find_experts(model).values())
     found = logits(model)
     if setup.wrapper == "fsdp":
         setup.wrap(model, units=model.model.layers)

@@ -56,7 +56,7 @@ def test_outputs_and_input_gradients_equal_a_per_token_reference(dispatcher):
     Setup("ep2 tp2", tensor_dim="tp", dispatcher=dispatcher, chunks=2).parallelize(layer)
     torch.manual_seed(dist.get_rank())
     x = torch.randn(2, dist.get_rank() + 1, HIDDEN, dtype=torch.float64, requires_grad=True)
-    up, down = plain.experts._projections()
+    up, down = plain.experts.storage.projections(plain.experts)
     expected = reference.expert_mlp(x, plain.gate(x)[1], up.data, down.data, up.bias, down.bias)
     for model in (layer, plain):
         moe_torch.set_aux_loss_scale(model, 0.0)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from moe_torch import add_lora, dequantize_experts, quantize_experts
-from moe_torch.layers.experts.holding import hold
+from moe_torch.layers.experts.weights import hold
 from moe_torch.ops.offload import Prefetcher
 from tests.formats.cases import FORMATS, moved
 from tests.gpu.test_layer import DEVICE, assert_near, assert_same, build, tokens
@@ -37,7 +37,9 @@ def test_offloaded_layers_equal_resident_ones(count):
     resident = nn.Sequential(*(packed(format) for format in FORMATS))
     offloaded, prefetcher, x = copy.deepcopy(resident), Prefetcher(), tokens(count)
     for experts in (layer.experts for layer in offloaded):
-        stacks = [moved(experts._weight(name), "cpu") for name in experts._names]
+        stacks = [
+            moved(experts.storage.weight(experts, name), "cpu") for name in experts.storage.names
+        ]
         hold(experts, stacks, "", torch.device(DEVICE), prefetcher)
     for _ in range(3):
         assert_same(train(offloaded, x), train(resident, x))

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from moe_core import Routing
 from moe_torch import ClampedSwiGLU, expert_mlp
 from moe_torch.ops import triton_backend
-from moe_torch.ops.activations import describe
+from moe_torch.ops.activations import nonlinearity_of
 from moe_torch.ops.backend import Operands
 from moe_torch.ops.projection import Projection
 from moe_torch.ops.triton_backend import launch, mlp
@@ -97,7 +97,10 @@ def test_backward_redraws_the_dropout_mask_of_forward(recompute, tokens):
 
 
 def forward(x, indices, w_in, w_out, rows):
-    experts, step = (Projection(w_in), Projection(w_out)), describe("relu", False, False, 0.0)
+    experts, step = (
+        (Projection(w_in), Projection(w_out)),
+        nonlinearity_of("relu", False, False, 0.0),
+    )
     weights = torch.ones_like(indices, dtype=torch.float32)
     return triton_backend.mlp_forward(Operands(x, weights, *experts, step), indices, rows, True)
 

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import torch
 
-from moe_torch.ops.activations import describe
+from moe_torch.ops.activations import nonlinearity_of
 from moe_torch.ops.projection import Projection
 from moe_torch.ops.triton_backend import grouped_product, products, slots
 from moe_torch.ops.triton_backend.products import Differentiated
@@ -16,7 +16,7 @@ from tests.kernels.cases import DEVICE, whole_numbers
 
 ROWS, WIDE, NARROW = 524_289, 4096, 16
 LAST = ROWS - 1
-RELU = describe("relu", False, False, 0.0)
+RELU = nonlinearity_of("relu", False, False, 0.0)
 
 
 def small(*shape, seed=0):

@@ -70,7 +70,7 @@ def save_checkpoint(
         view, directory = View(model, _frozen), Path(path)
         tensors = view.pieces()
         samples = _samples(view, tensors)
-        described = optimizer_state.describe(optimizer_state.as_list(optimizer), view, tensors)
+        described = optimizer_state.outline(optimizer_state.as_list(optimizer), view, tensors)
         checked = {"extra": dict(extra or {}), "objects": view.objects, "optimizer": described}
         for name, value in checked.items():
             _check_loadable(name, value)

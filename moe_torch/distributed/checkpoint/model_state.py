@@ -30,8 +30,14 @@ class Stage:
             model = model.get_submodule("module")
         reshard(model)
         # Offloaded weights have their file, and loading them would bring them all into memory.
-        offloaded = [m for m in model.modules() if isinstance(m, MLPExperts) and m._is_offloaded]
-        left_out = {id(tensor) for experts in offloaded for tensor in experts._stored().values()}
+        offloaded = [
+            m for m in model.modules() if isinstance(m, MLPExperts) and m.storage.is_offloaded
+        ]
+        left_out = {
+            id(tensor)
+            for experts in offloaded
+            for tensor in experts.storage.tensors(experts).values()
+        }
         left_out |= {id(p) for p in model.parameters() if not (with_frozen or p.requires_grad)}
         state = {k: v for k, v in model.state_dict(keep_vars=True).items() if id(v) not in left_out}
         self.model, self.keys = model, {plain_name(key): key for key in state}

@@ -30,7 +30,7 @@ def as_list(optimizer: Optimizers) -> list[Optimizer]:
     return found
 
 
-def describe(
+def outline(
     optimizers: list[Optimizer], view: View, tensors: dict[str, Pieces]
 ) -> list[dict[str, Any]]:
     """Their small state. The large goes into ``tensors``."""
@@ -42,7 +42,7 @@ def describe(
 
 
 def as_stored(found: list[dict[str, Any]]) -> dict[str, Any]:
-    """The entries of a checkpoint's state, for all ranks' results of ``describe``."""
+    """The entries of a checkpoint's state, for all ranks' results of ``outline``."""
     if len(found) > 1:
         return {"optimizer": None, "optimizers": found}
     return {"optimizer": found[0] if found else None}

@@ -56,7 +56,7 @@ class Caller(Protocol):
         """With ``layer`` and ``sums``. Raises if the layer must not run."""
 
 
-def describe(caller: Caller, form: Form, like: Tensor) -> Tensor:
+def header_of(caller: Caller, form: Form, like: Tensor) -> Tensor:
     """The call as a number on the device of ``like``, which must be integers."""
     if torch.compiler.is_compiling():
         number: Tensor = _describe_op(caller.key, list(form[:7]), like)

@@ -17,7 +17,7 @@ from moe_torch.distributed.exchange.spare_weights import LoanedExperts
 from moe_torch.distributed.mesh.layout import Layout, merge
 from moe_torch.layers.common.peft_wrappers import unwrapped
 from moe_torch.layers.experts.factors import SIDES
-from moe_torch.layers.experts.mlp import matrix_shape
+from moe_torch.layers.experts.weights import matrix_shape
 
 # An H100's 400 TFLOP/s over 200 GB/s of NVLink, and one core's 60 GFLOP/s over 1 GB/s of gloo.
 _GPU_FLOPS_PER_BYTE, _CPU_FLOPS_PER_BYTE = 2000, 60

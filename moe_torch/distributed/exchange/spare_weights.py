@@ -13,8 +13,9 @@ from torch.autograd.function import once_differentiable
 
 from moe_core import Routing
 from moe_torch import internals
-from moe_torch.layers.common.protocols import RunStack
+from moe_torch.ops.mlp import run_experts
 from moe_torch.ops.projection import Projection, put_together, take_apart
+from moe_torch.ops.spec import Spec
 
 Pair = tuple[Projection, Projection]
 
@@ -39,13 +40,20 @@ class LoanedExperts:
         self._borrowed: Pair | None = None
 
     def run(
-        self, run: RunStack, routing: Routing, up: Projection, down: Projection, rows: int | None
+        self,
+        x: Tensor,
+        routing: Routing,
+        up: Projection,
+        down: Projection,
+        spec: Spec,
+        rows: int | None,
     ) -> Tensor:
         (weights, indices), held, tensors = routing, self._held, _tensors(up, down)
         if self._own is None:
             link, *own = _Lend.apply(self._transfer, *tensors)  # type: ignore[no-untyped-call]
             self._own = _projections(own, up, down)
-        y = run(Routing(weights, indices.masked_fill(indices >= held, -1)), *self._own, rows)
+        local = Routing(weights, indices.masked_fill(indices >= held, -1))
+        y = run_experts(x, local, *self._own, spec, rows)
         if self._borrowed is None:
             y, *borrowed = _Borrow.apply(self._transfer, y, link)  # type: ignore[no-untyped-call]
             self._borrowed = _projections(borrowed, up, down)
@@ -53,7 +61,9 @@ class LoanedExperts:
             return y
         numbers = torch.tensor([-1, *self._arrivals], device=indices.device)
         spares = Routing(weights, numbers[(indices - held + 1).clamp(min=0)])
-        return y + run(spares, *self._borrowed, min(self._slots, rows or self._slots))
+        return y + run_experts(
+            x, spares, *self._borrowed, spec, min(self._slots, rows or self._slots)
+        )
 
 
 def _tensors(*projections: Projection) -> list[Tensor | None]:

@@ -154,7 +154,7 @@ class TokenExchange:
         mode = COMPILED if torch.compiler.is_compiling() else int(self.max_tokens is not None)
         sizes = (DTYPES.index(x.dtype), x.shape[1], indices.shape[1])
         form = Form(needs, mode, *sizes, int(learning), int(self.sends_fp8()))
-        return call_check.describe(self, form, indices)
+        return call_check.header_of(self, form, indices)
 
     @stage("combine")
     def _joined(self, outputs: list[Tensor], slices: Slices | None, tokens: int) -> Tensor:

@@ -33,7 +33,7 @@ class ExpertSharding:
         self.own = range(first, first + held)
         self.wrapper: str | None = None
         self.dtype: torch.dtype | None = None
-        self._dims, self._hidden_size = experts._dims, experts.hidden_size
+        self._dims, self._hidden_size = experts.storage.dims(experts), experts.hidden_size
         self._tensor_rank = (
             layout.mesh.get_local_rank(layout.tensor_dim) if layout.tensor_dim else 0
         )
@@ -118,11 +118,11 @@ class ExpertSharding:
 
     def adopt(self, experts: MLPExperts) -> None:
         """Shard weights that were just given to ``experts``, and hold only this rank's experts."""
-        self._dims = experts._dims
-        for name, own in experts._stored().items():
+        self._dims = experts.storage.dims(experts)
+        for name, own in experts.storage.tensors(experts).items():
             part = self._cut(name, own.detach(), of_all=False)
             experts.register_parameter(name, nn.Parameter(part, requires_grad=False))
-        experts._mark_parameters()
+        experts.storage.mark_parameters(experts)
 
     @contextmanager
     def casting_once(self) -> Iterator[None]:
@@ -218,9 +218,9 @@ def sharded_experts(model: nn.Module) -> dict[str, tuple[MLPExperts, ExpertShard
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     return {
-        name: (module, module._sharding)
+        name: (module, module.storage.sharding)
         for name, module in model.named_modules()
-        if isinstance(module, MLPExperts) and isinstance(module._sharding, ExpertSharding)
+        if isinstance(module, MLPExperts) and isinstance(module.storage.sharding, ExpertSharding)
     }
 
 

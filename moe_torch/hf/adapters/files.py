@@ -24,7 +24,8 @@ from moe_torch.layers.experts.lora import (
     find_adapters,
     train_only_adapters,
 )
-from moe_torch.layers.experts.mlp import MLPExperts, check_whole, find_experts, matrix_shape
+from moe_torch.layers.experts.mlp import MLPExperts, find_experts
+from moe_torch.layers.experts.weights import matrix_shape
 
 # For each side of one layer's experts: its size, A[E, r, in] and B[E, out, r].
 _Loaded = dict[str, tuple[Size, Tensor, Tensor]]
@@ -71,7 +72,7 @@ def write_lora(
         name = _stock_name(name)
         present = [side for side in SIDES if side in adapter.sizes]
         for side, key in zip(present, _keys(name, len(present)), strict=True):
-            sizes[f"{name}.{experts._names[SIDES.index(side)]}"] = adapter.sizes[side]
+            sizes[f"{name}.{experts.storage.names[SIDES.index(side)]}"] = adapter.sizes[side]
             a, b = (_whole(values.get(factor, factor)) for factor in adapter.pair(side))
             b = b.flatten(1, -2)  # Under tensor_dim, gate and up have a dimension of their own.
             a, b = (b.mT, a.mT) if _is_swapped(experts) else (a, b)
@@ -90,7 +91,7 @@ def read_lora(model: nn.Module, path: str | os.PathLike[str]) -> bool:
     inner = unwrapped(model)
     found = find_experts(inner)
     for name, experts in found.items():
-        check_whole(name, experts, "call load_lora before parallelize or FSDP")
+        experts.storage.check_whole(experts, name, "call load_lora before parallelize or FSDP")
     config = _read_config(Path(path))
     tensors = read_tensors(Path(path, _WEIGHTS))
     loaded = {name: _take(name, experts, config, tensors) for name, experts in found.items()}
@@ -253,7 +254,7 @@ def _take(
     name, targets = _stock_name(name), config.get("target_parameters") or []
     targeted = {
         side: parameter
-        for side, parameter in zip(SIDES, experts._names, strict=True)
+        for side, parameter in zip(SIDES, experts.storage.names, strict=True)
         if any(f".{name}.{parameter}".endswith(f".{target}") for target in targets)
     }
     loaded: _Loaded = {}

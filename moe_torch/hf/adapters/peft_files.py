@@ -21,7 +21,6 @@ from moe_torch.hf.adapters.files import (
 from moe_torch.hf.adapters.peft_switches import follow_peft, owners_of, warn_of_peft_on_experts
 from moe_torch.hf.saving import check_stock_routing
 from moe_torch.layers.experts.lora import find_adapters
-from moe_torch.layers.experts.mlp import check_whole
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -82,7 +81,9 @@ class _Files:
             find_adapters(model) if owners & set(given.get("selected_adapters") or owners) else {}
         )
         for name, (experts, _) in adapted.items():
-            check_whole(name, experts, "call moe_torch.hf.save_lora(model, path) on every rank")
+            experts.storage.check_whole(
+                experts, name, "call moe_torch.hf.save_lora(model, path) on every rank"
+            )
         save(model, *args, **kwargs)
         if not (adapted and given.get("is_main_process", True)):
             return

@@ -37,7 +37,7 @@ def is_in_vision_tower(block: nn.Module) -> bool:
     return "Vision" in (stock_name(block) or "")
 
 
-def describe(name: str, block: nn.Module) -> Family:
+def family_of(name: str, block: nn.Module) -> Family:
     """What a block's structure tells of it; the probe adds how it routes."""
     if stock_name(block) is None:
         refuse(name, block, "only transformers' own blocks convert")

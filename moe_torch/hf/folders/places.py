@@ -34,7 +34,9 @@ class Places:
     ) -> None:
         self._rename, self._experts = private_api.key_renamer(model, key_mapping), experts
         self._prefix = model.base_model_prefix
-        self._targets = {f"{path}.{name}" for path, e in experts.items() for name in e._names}
+        self._targets = {
+            f"{path}.{name}" for path, e in experts.items() for name in e.storage.names
+        }
 
     def find(self, key: str) -> Place | None:
         """None for a weight that is not of the experts."""
@@ -55,5 +57,5 @@ class Places:
             return None
         experts = self._experts[path]
         parts = ("gate", "up") if experts.gated and match[3] in ("gate", "up") else (match[3],)
-        name = experts._names[match[3] == "down"]
+        name = experts.storage.names[match[3] == "down"]
         return Place(f"{path}.{name}", int(match[2]), parts.index(match[3]), len(parts))

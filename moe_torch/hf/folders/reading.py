@@ -17,7 +17,8 @@ from moe_torch.hf.folders.places import Place, Places
 from moe_torch.hf.folders.published import Rows, Weight
 from moe_torch.hf.folders.schemes import BITS, Scheme, read_schemes
 from moe_torch.layers.experts.factors import SIDES
-from moe_torch.layers.experts.mlp import MLPExperts, find_experts, matrix_shape
+from moe_torch.layers.experts.mlp import MLPExperts, find_experts
+from moe_torch.layers.experts.weights import matrix_shape
 
 # For activations and the cache, which keep their dtype here.
 _UNUSED = re.compile(r".*(\.(input|output|[qkv])_(global_scale|scale|zero_point)|activation_scale)")
@@ -115,7 +116,7 @@ class Reader:
     def _check(
         self, path: str, experts: MLPExperts, side: str, found: Mapping[str, list[Any]]
     ) -> _Stack:
-        name, entries = f"{path}.{experts._names[SIDES.index(side)]}", self.files.entries
+        name, entries = f"{path}.{experts.storage.names[SIDES.index(side)]}", self.files.entries
         count, (outputs, inputs) = experts.num_experts, matrix_shape(experts, side)
         if name not in found:
             raise ValueError(f"{self.files.folder} has no weights for {name}")

@@ -14,7 +14,8 @@ from moe_torch.hf.folders.places import Places
 from moe_torch.hf.folders.published import Rows
 from moe_torch.hf.folders.schemes import WHOLE, Scheme, compressed_tensors_config
 from moe_torch.layers.experts.factors import SIDES
-from moe_torch.layers.experts.mlp import MLPExperts, find_experts, matrix_shape
+from moe_torch.layers.experts.mlp import MLPExperts, find_experts
+from moe_torch.layers.experts.weights import matrix_shape
 
 
 class Writer:
@@ -30,11 +31,13 @@ class Writer:
         self.stacks = {
             f"{path}.{name}": experts
             for path, experts in self._experts.items()
-            for name in experts._names
-            if with_dense or experts._is_packed
+            for name in experts.storage.names
+            if with_dense or experts.storage.is_packed
         }
         self._keys = self._stored_keys()
-        self._schemes = {n: _scheme(e, _leaf(n)) for n, e in self.stacks.items() if e._is_packed}
+        self._schemes = {
+            n: _scheme(e, _leaf(n)) for n, e in self.stacks.items() if e.storage.is_packed
+        }
         schemes = set(self._schemes.values())
         self._scheme = scheme = schemes.pop() if len(schemes) == 1 else None
         if scheme is None:
@@ -52,7 +55,7 @@ class Writer:
         if not self._schemes:
             return None
         if self._scheme is None or not all(
-            experts._is_packed for experts in self._experts.values()
+            experts.storage.is_packed for experts in self._experts.values()
         ):
             return "it reads one format for all experts, and this model has several"
         if self._method == "mxfp4" or kind.startswith("llama4"):  # Which it reads as linear layers.
@@ -65,7 +68,7 @@ class Writer:
     def parameters(self, name: str) -> list[str]:
         """The names of those that hold a stack."""
         path, _, leaf = name.rpartition(".")
-        return [f"{path}.{key}" for key in self.stacks[name]._stored_names(leaf)]
+        return [f"{path}.{key}" for key in self.stacks[name].storage.keys(leaf)]
 
     def is_by_expert(self, name: str) -> bool:
         """Whether a file can hold some of a stack's experts."""
@@ -93,7 +96,7 @@ class Writer:
         """Each expert's keys, if the family's files hold one matrix for each; else nothing."""
         dense = {}
         for name, experts in self.stacks.items():
-            shape = matrix_shape(experts, SIDES[experts._names.index(_leaf(name))])
+            shape = matrix_shape(experts, SIDES[experts.storage.names.index(_leaf(name))])
             stored = shape[:: -1 if experts.transposed else 1]
             dense[name] = torch.empty(experts.num_experts, *stored, device="meta")
         places = Places(self._model, self._experts)
@@ -125,7 +128,7 @@ class Writer:
         if self._method == "compressed-tensors":
             return compressed_tensors_config(self._targets())
         dense = [name for name, m in self._model.named_modules() if isinstance(m, nn.Linear)]
-        dense += [path for path, experts in self._experts.items() if not experts._is_packed]
+        dense += [path for path, experts in self._experts.items() if not experts.storage.is_packed]
         config: dict[str, Any] = {"quant_method": self._method, "modules_to_not_convert": dense}
         if self._method == "fp8" and self._scheme is not None:
             config |= {"activation_scheme": "dynamic", "fmt": "e4m3"}
@@ -133,7 +136,7 @@ class Writer:
         return config
 
     def _targets(self) -> Mapping[Scheme, list[str]]:
-        if self._scheme is not None and all(e._is_packed for e in self._experts.values()):
+        if self._scheme is not None and all(e.storage.is_packed for e in self._experts.values()):
             return {self._scheme: [r".*\.experts\.\d+\.\w+$"]}
         targets: dict[Scheme, list[str]] = {}
         for name in self._schemes:
@@ -151,14 +154,16 @@ def _leaf(name: str) -> str:
 
 
 def _packed(experts: Any, name: str, parameters: Sequence[Tensor]) -> Packed:
-    stack: Packed = experts._frozen.packings[name].read(list(parameters))
+    stack: Packed = experts.storage.packings[name].read(list(parameters))
     return stack
 
 
 def _scheme(experts: MLPExperts, name: str) -> Scheme:
     both = {}
-    for each in experts._names:  # From the whole shapes, as this rank's part may cut a block.
-        shapes = (getattr(experts, key).shape for key in experts._stored_names(each))
+    for (
+        each
+    ) in experts.storage.names:  # From the whole shapes, as this rank's part may cut a block.
+        shapes = (getattr(experts, key).shape for key in experts.storage.keys(each))
         empty = [torch.empty(shape, dtype=torch.uint8, device="meta") for shape in shapes]
         both[each] = _packed(experts, each, empty)
     stack = both[name]

@@ -91,7 +91,7 @@ def accelerate_where_needed(model: nn.Module) -> None:
     for layer in peft_on_experts(model).values():
         from moe_torch.hf.peft import peft_internals
 
-        if getattr(layer.get_base_layer(), "_needs_factors", False):
+        if isinstance(base := layer.get_base_layer(), MLPExperts) and base.storage.needs_factors:
             peft_internals.accelerate(layer)
 
 

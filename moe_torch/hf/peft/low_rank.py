@@ -13,8 +13,8 @@ from moe_torch.layers.experts.mlp import MLPExperts
 def low_rank_side(experts: Any, parameter: str) -> str | None:
     """The side that ``parameter`` is, if these experts now take factors for it."""
     if isinstance(experts, MLPExperts):
-        names = experts._names
-        if experts._needs_factors and parameter in names:
+        names = experts.storage.names
+        if experts.storage.needs_factors and parameter in names:
             return SIDES[names.index(parameter)]
     elif uses_interface(experts) and private_api.implementation_of(experts) == "moe_torch":
         names = names_of(experts)

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from moe_torch import internals
 from moe_torch.hf.peft.low_rank import low_rank_side, peft_swaps_factors
 from moe_torch.layers.experts.factors import Factors
-from moe_torch.layers.experts.mlp import MLPExperts, check_whole
-from moe_torch.layers.experts.quantize import EXPANDED, check_in_memory, expand
+from moe_torch.layers.experts.mlp import MLPExperts
+from moe_torch.layers.experts.quantize import EXPANDED, expand
 
 
 class ParamWrapper(lora.ParamWrapper):
@@ -51,9 +51,11 @@ class ParamWrapper(lora.ParamWrapper):
     def _expand(self) -> None:
         """PEFT writes its update into the weight."""
         experts = self.get_base_layer()
-        if isinstance(experts, MLPExperts) and experts._needs_factors:
-            check_in_memory(experts, "take an adapter's update")
-            check_whole(self.parameter_name, experts, "load it on one process, and merge there")
+        if isinstance(experts, MLPExperts) and experts.storage.needs_factors:
+            experts.storage.check_in_memory("take an adapter's update")
+            experts.storage.check_whole(
+                experts, self.parameter_name, "load it on one process, and merge there"
+            )
             warnings.warn(f"{EXPANDED}; quantize_experts packs them again", stacklevel=1)
             expand(experts)
 

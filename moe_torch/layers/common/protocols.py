@@ -10,12 +10,11 @@ from torch import Tensor, nn
 
 from moe_core import Routing
 from moe_torch.ops.projection import Projection
+from moe_torch.ops.spec import Spec
 
 # This rank's experts: tokens [T, H], their routing [T, k] in local expert numbers, a bound on its
 # filled slots or None, and any loans, to summed rows [T, H].
 LocalExperts = Callable[[Tensor, Routing, int | None, "Loans | None"], Tensor]
-# Runs some routing of the tokens through two projections, given a bound on its filled slots.
-RunStack = Callable[[Routing, Projection, Projection, int | None], Tensor]
 # For a number of tokens, the bound that a capacity puts on their filled slots, if there is one.
 MaxRows = Callable[[int], int | None]
 # An attribute of a model that was given to ``parallelize``, and may have no sparse layer.
@@ -47,9 +46,15 @@ class Loans(Protocol):
         """How many this rank borrows."""
 
     def run(
-        self, run: RunStack, routing: Routing, up: Projection, down: Projection, rows: int | None
+        self,
+        x: Tensor,
+        routing: Routing,
+        up: Projection,
+        down: Projection,
+        spec: Spec,
+        rows: int | None,
     ) -> Tensor:
-        """Lend from this rank's projections, and sum ``run`` over them and the borrowed ones."""
+        """Lend from this rank's projections, and sum ``run_experts`` over them and the borrowed."""
 
 
 class Dispatcher(Protocol):

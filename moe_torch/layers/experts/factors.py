@@ -1,6 +1,6 @@
 """How an adapter hands its low-rank factors to the experts."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -18,6 +18,13 @@ class Factors(NamedTuple):
     a: Tensor  # [E, rank, in]
     b: Tensor  # [E, out, rank]
     scale: float
+
+    def cut(self, part_of: Callable[[str, Tensor], Tensor]) -> "Factors":
+        """One rank's part of these, given a function of each factor's name and value."""
+        side, a, b, scale = self
+        return Factors(
+            side, part_of(f"adapter.{side}_a", a), part_of(f"adapter.{side}_b", b), scale
+        )
 
 
 class Adapter(Protocol):

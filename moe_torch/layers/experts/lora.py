@@ -16,9 +16,9 @@ from moe_torch.formats.packed import Packed
 from moe_torch.formats.scratch import Scratch
 from moe_torch.layers.common.init import checked_factory, initialize
 from moe_torch.layers.experts.factors import SIDES, Factors
-from moe_torch.layers.experts.holding import hold
-from moe_torch.layers.experts.mlp import MLPExperts, check_whole, find_experts, matrix_shape
-from moe_torch.layers.experts.quantize import EXPANDED, check_in_memory, expand
+from moe_torch.layers.experts.mlp import MLPExperts, find_experts
+from moe_torch.layers.experts.quantize import EXPANDED, expand
+from moe_torch.layers.experts.weights import hold, matrix_shape
 from moe_torch.ops.projection import Projection
 from moe_torch.ops.tensors import no_autocast
 
@@ -49,7 +49,7 @@ class LowRankAdapter(nn.Module):
         self.sizes = dict(sizes)
         self.switch: Callable[[], bool] | None = None  # Says whether it is on. None: always.
         self._warned = False
-        weight = experts._dense_like
+        weight = experts.storage.dense_like(experts)
         factory = checked_factory(weight.device, dtype or checks.wide_dtype(weight.dtype))
         for side in SIDES:
             outputs, inputs = matrix_shape(experts, side)
@@ -95,8 +95,8 @@ def add_adapters(model: nn.Module, size: Size, dtype: torch.dtype | None) -> Non
     found = find_experts(model)
     for name, experts in found.items():
         if experts.adapter is None:
-            if experts._sharding is None:
-                check_whole(name, experts, "call add_lora before FSDP")
+            if experts.storage.sharding is None:
+                experts.storage.check_whole(experts, name, "call add_lora before FSDP")
         elif getattr(experts.adapter, "sizes", None) != sizes:
             raise ValueError(
                 f"{name or 'model'} already has {experts.adapter}, but got rank={rank} and "
@@ -105,8 +105,8 @@ def add_adapters(model: nn.Module, size: Size, dtype: torch.dtype | None) -> Non
     fresh = {e: LowRankAdapter(e, sizes, dtype) for e in found.values() if e.adapter is None}
     for experts, adapter in fresh.items():
         adapter.reset_parameters()
-        if experts._sharding is not None:
-            experts._sharding.distribute(adapter)
+        if experts.storage.sharding is not None:
+            experts.storage.sharding.distribute(adapter)
     for experts, adapter in fresh.items():
         experts.adapter = adapter
     train_only_adapters(model)
@@ -137,22 +137,24 @@ def merge_lora(model: Model, *, requantize: bool = False) -> Model:
         raise ValueError(f"model ({type(model).__name__}) has no expert adapters; see add_lora")
     holders = Counter(_place(p) for m in model.modules() for p in m.parameters(recurse=False))
     for name, (experts, adapter) in adapted.items():
-        check_whole(name, experts, "load its checkpoint on one process, and merge there")
-        check_in_memory(experts, "take an adapter's update")
+        experts.storage.check_whole(
+            experts, name, "load its checkpoint on one process, and merge there"
+        )
+        experts.storage.check_in_memory("take an adapter's update")
         if (obstacle := _merge_obstacle(experts, adapter, holders)) is not None:
             raise ValueError(f"cannot merge into {name or 'model'}: {obstacle}")
-        if requantize and experts._is_packed:
+        if requantize and experts.storage.is_packed:
             _check_packs_again(name, experts, adapter)
-    if not requantize and any(experts._is_packed for experts, _ in adapted.values()):
+    if not requantize and any(experts.storage.is_packed for experts, _ in adapted.values()):
         warnings.warn(
             f"{EXPANDED}; merge_lora(model, requantize=True) keeps them packed", stacklevel=3
         )
     for name, (experts, _) in adapted.items():
-        if requantize and experts._is_packed:
-            hold(experts, [_packed_again(p) for p in experts._projections()], name)
+        if requantize and experts.storage.is_packed:
+            hold(experts, [_packed_again(p) for p in experts.storage.projections(experts)], name)
         else:
             expand(experts)
-            for p in experts._projections():
+            for p in experts.storage.projections(experts):
                 for expert, weight in enumerate(p.data if isinstance(p.data, Tensor) else ()):
                     weight.copy_(_merged(weight, p, expert))
         remove_adapter(experts)
@@ -178,8 +180,8 @@ def _packed_again(p: Projection) -> Tensor | Packed:
 
 
 def _check_packs_again(path: str, experts: MLPExperts, adapter: LowRankAdapter) -> None:
-    for name in experts._names:
-        if isinstance(stack := experts._weight(name), Packed):
+    for name in experts.storage.names:
+        if isinstance(stack := experts.storage.weight(experts, name), Packed):
             packed.check_size(f"{path}.{name}".lstrip("."), stack.shape, stack.format)
     for name, factor in adapter.named_parameters(f"{path}.adapter".lstrip(".")):
         packed.check_finite(name, factor)
@@ -196,12 +198,14 @@ def _merge_obstacle(
     """Why writing to the weights would not change what the experts, and only they, compute."""
     if not adapter.is_on:
         return "its adapter is switched off; enable the PEFT adapter that it belongs to first"
-    if experts._is_packed:  # New weights take their place.
+    if experts.storage.is_packed:  # New weights take their place.
         is_meta = any(parameter.is_meta for parameter in experts.parameters())
         return "it is offloaded or on the meta device; load it whole first" if is_meta else None
     stored = dict(experts.named_parameters(recurse=False))
     for name in (
-        name for name, side in zip(experts._names, SIDES, strict=True) if side in adapter.sizes
+        name
+        for name, side in zip(experts.storage.names, SIDES, strict=True)
+        if side in adapter.sizes
     ):
         weight = stored.get(name)
         if type(weight) is not nn.Parameter or weight.element_size() < 2:

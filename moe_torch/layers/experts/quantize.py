@@ -10,8 +10,8 @@ from moe_torch.formats import packed
 from moe_torch.formats.packed import FORMATS, Packed
 from moe_torch.formats.scratch import Scratch
 from moe_torch.layers.common.init import checked_factory
-from moe_torch.layers.experts.holding import hold
-from moe_torch.layers.experts.mlp import MLPExperts, check_whole, find_experts
+from moe_torch.layers.experts.mlp import MLPExperts, find_experts
+from moe_torch.layers.experts.weights import hold
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -46,14 +46,16 @@ def dequantize_experts(model: Model, dtype: torch.dtype | None = None) -> Model:
     checked_factory(None, dtype)
     if dtype is not None and dtype.itemsize < 2:
         raise ValueError(f"dtype={dtype} has under 16 bits; for those, see quantize_experts")
-    found = {name: e for name, e in find_experts(model).items() if e._is_packed}
+    found = {name: e for name, e in find_experts(model).items() if e.storage.is_packed}
     if not found:
         raise ValueError(
             f"model ({type(model).__name__}) has no packed experts; see quantize_experts"
         )
     for name, experts in found.items():
-        check_whole(name, experts, "load its checkpoint on one process, and expand it there")
-        check_in_memory(experts, "be expanded")
+        experts.storage.check_whole(
+            experts, name, "load its checkpoint on one process, and expand it there"
+        )
+        experts.storage.check_in_memory("be expanded")
     for experts in found.values():
         expand(experts, dtype)
     return model
@@ -70,10 +72,10 @@ def pack_stack(dense: Tensor, format: str) -> Packed:
 @torch.no_grad()
 def expand(experts: MLPExperts, dtype: torch.dtype | None = None) -> None:
     """Replace one module's packed weights with dense ones."""
-    like, stacks = experts._dense_like, []
+    like, stacks = experts.storage.dense_like(experts), []
     scratch = Scratch(like.device)
-    for name in experts._names:
-        source = experts._weight(name)
+    for name in experts.storage.names:
+        source = experts.storage.weight(experts, name)
         if not isinstance(source, Packed):
             return
         dense = like.new_empty((source.mT if experts.transposed else source).shape, dtype=dtype)
@@ -83,25 +85,20 @@ def expand(experts: MLPExperts, dtype: torch.dtype | None = None) -> None:
     hold(experts, stacks, "")
 
 
-def check_in_memory(experts: MLPExperts, action: str) -> None:
-    if experts._frozen is not None and experts._is_offloaded:
-        raise ValueError(experts._frozen.refusal(experts._names[0], action))
-
-
 def _needs_packing(path: str, experts: MLPExperts, format: str) -> bool:
     """Raises if these experts cannot be packed."""
-    check_whole(path, experts, "call quantize_experts before parallelize or FSDP")
+    experts.storage.check_whole(experts, path, "call quantize_experts before parallelize or FSDP")
     if experts.precision is not None:
         raise ValueError(
             f"{path or 'model'} has precision={experts.precision!r}, which needs dense weights; "
             "call set_expert_precision(model, None) first"
         )
-    if (frozen := experts._frozen) is not None:
-        if {packing.format for packing in frozen.packings.values()} == {format}:
+    if (storage := experts.storage).is_frozen:
+        if {packing.format for packing in storage.packings.values()} == {format}:
             return False
-        raise ValueError(frozen.refusal(experts._names[0], f"be quantised to {format!r}"))
+        raise ValueError(storage.refusal(f"be quantised to {format!r}"))
     stored = dict(experts.named_parameters(recurse=False))
-    for name, dense in zip(experts._names, _dense_stacks(experts), strict=True):
+    for name, dense in zip(experts.storage.names, _dense_stacks(experts), strict=True):
         label = f"{path}.{name}".lstrip(".")
         if type(stored.get(name)) is not nn.Parameter or dense.element_size() < 2:
             raise ValueError(f"{label} is parametrized, pruned or quantised; undo that first")
@@ -113,4 +110,5 @@ def _needs_packing(path: str, experts: MLPExperts, format: str) -> bool:
 
 
 def _dense_stacks(experts: MLPExperts) -> list[Tensor]:
-    return [data for data in map(experts._weight, experts._names) if isinstance(data, Tensor)]
+    stacks = (experts.storage.weight(experts, name) for name in experts.storage.names)
+    return [stack for stack in stacks if isinstance(stack, Tensor)]

@@ -28,7 +28,7 @@ class Recording:
         self._lengths: list[int] = []
 
     def joined(self) -> tuple[Tensor, Tensor | None] | None:
-        """``[..., sequence, k]``, and the tokens as ``sequences.describe`` gives them, if known."""
+        """``[..., sequence, k]``, and the tokens as ``tokens_of`` gives them, if known."""
         if len(self._pieces) > 1:
             indices, tokens = zip(*self._pieces, strict=True)
             known = all(piece is not None for piece in tokens)

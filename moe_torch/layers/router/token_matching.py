@@ -20,13 +20,13 @@ PADDING = -1
 class Batch(NamedTuple):
     """The running forward's tokens."""
 
-    tokens: Tensor  # As from ``describe``.
+    tokens: Tensor  # As from ``tokens_of``.
     has_cache: bool
     has_past: bool  # Its mask also covers earlier tokens.
     notes: dict[Any, Any]  # Storage that all layers of this forward share.
 
 
-def describe(
+def tokens_of(
     input_ids: Tensor, attention_mask: Tensor | None = None, position_ids: Tensor | None = None
 ) -> Tensor:
     """``[batch, sequence, 2]``: each token's id or ``PADDING``, and 1 where its position is 0."""
@@ -114,7 +114,7 @@ def _read(call: internals.Call, shape: torch.Size) -> Batch | None:
         mask = None
     if not (isinstance(positions, Tensor) and positions.shape in (shape, (1, length))):
         positions = None
-    tokens = describe(ids, None if mask is None else mask[:, -length:], positions)
+    tokens = tokens_of(ids, None if mask is None else mask[:, -length:], positions)
     has_past = mask is not None and mask.shape[1] > length
     return Batch(tokens, given.get("past_key_values") is not None, has_past, {})
 

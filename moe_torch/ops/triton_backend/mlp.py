@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from moe_core.permutation import check_rows_fit
-from moe_torch.ops.activations import describe
+from moe_torch.ops.activations import nonlinearity_of
 from moe_torch.ops.backend import Gradients, Operands, RowGradients, Saved
 from moe_torch.ops.projection import Projection
 from moe_torch.ops.triton_backend import adapters, fp8, launch, products, slots
@@ -123,7 +123,7 @@ def dropout_factors(operands: Operands, saved: Saved) -> Tensor:
     new_ones = operands.weights.new_ones
     ones = Projection(new_ones(num_experts, width, 1))
     factors, inputs = new_ones(rows, width), Rows(new_ones(rows, 1))
-    step = describe("relu", False, False, operands.step.dropout)
+    step = nonlinearity_of("relu", False, False, operands.step.dropout)
     groups = Groups(saved.counts, rows)
     products.project_and_activate(inputs, ones, groups, step, operands.seed, None, factors)
     return factors

@@ -156,7 +156,7 @@ def test_each_pass_copies_a_layer_once_and_one_ahead(source, checkpointing, copi
     model = adapted(from_pretrained(tmp_path, offload=True, quantize=source[1]))
     if checkpointing:
         model.gradient_checkpointing_enable()
-    prefetcher, held = experts_of(model)[0]._frozen.prefetcher, []
+    prefetcher, held = experts_of(model)[0].storage.prefetcher, []
     for experts in experts_of(model):
         experts.register_forward_hook(lambda *_: held.append({k[1] for k in prefetcher._copies}))
     assert_close(step(model), expected)
