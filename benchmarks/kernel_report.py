@@ -8,6 +8,7 @@ it would be on that GPU. Run it without TRITON_INTERPRET:
 
 import argparse
 import contextlib
+import dataclasses
 import itertools
 import re
 import subprocess
@@ -100,6 +101,11 @@ class StandInDriver:
         return None
 
 
+def only(plan, tile):
+    """A plan that takes this tile, whatever tuning would choose."""
+    return dataclasses.replace(plan, tiles=(tile,), may_tune=False)
+
+
 @contextlib.contextmanager
 def recording(arch, candidate=0):
     """Yield a list that gains each launch in place of running it, with this tuning candidate."""
@@ -111,8 +117,8 @@ def recording(arch, candidate=0):
         if programs:
             launches.append(Launch(kernel, programs, args, options))
 
-    def pick(kernel, tiles, *args, **options):
-        run_tiled(kernel, (tiles[min(candidate, len(tiles) - 1)],), *args, **options)
+    def pick(plan, bind):
+        run_tiled(only(plan, plan.tiles[min(candidate, len(plan.tiles) - 1)]), bind)
 
     machine = Machine(target.arch, processors)
     with mock.patch.multiple(launch, run=record, run_tiled=pick, machine=lambda device: machine):

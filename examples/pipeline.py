@@ -99,7 +99,7 @@ def train(args):
         else:
             schedule.step()
         parameters = [parameter for module in modules for parameter in module.parameters()]
-        md.clip_grad_norm_(parameters, 1.0, pipeline_mesh=mesh["pp"])
+        md.clip_grad_norm_(parameters, 1.0)
         optimizer.step()
         optimizer.zero_grad()
         moe_torch.update_bias(modules)

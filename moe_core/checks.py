@@ -15,10 +15,10 @@ INDEX_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8)
 def is_readable(tensor: Tensor) -> bool:
     """Whether Python can read the values for free: eager mode, on a CPU, outside ``torch.func``."""
     return (
-        not torch.compiler.is_compiling()
-        and tensor.device.type == "cpu"
+        tensor.is_cpu
+        and not torch.compiler.is_compiling()
         and type(tensor) in (Tensor, torch.nn.Parameter)
-        and not in_transform(tensor)
+        and torch.func.debug_unwrap(tensor, recurse=False) is tensor
     )
 
 

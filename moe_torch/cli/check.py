@@ -77,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
     device = chosen_device(args.device)
     for label in args.dtype:
         check_backend(args.backend, device, DTYPES[label])
-    chosen = select_backend(args.backend, torch.empty(0, device=device))
+    chosen = select_backend(args.backend, torch.empty(0, device=device).device, torch.float32)
     backend = "torch" if chosen is torch_backend else "triton"
     console = Console(highlight=False)
     console.print(_describe(device, backend), markup=False)

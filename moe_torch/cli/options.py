@@ -26,7 +26,7 @@ def chosen_device(name: str | None) -> torch.device:
 
 def check_backend(name: str, device: torch.device, dtype: torch.dtype) -> None:
     try:
-        select_backend(name, torch.empty(0, device=device, dtype=dtype))
+        select_backend(name, torch.empty(0, device=device).device, dtype)
     except ValueError as error:
         raise ValueError(str(error).replace("backend=", "--backend ").replace("'", "")) from error
 

@@ -13,8 +13,10 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from moe_torch import internals
+from moe_torch.distributed.mesh.gloo import pause_at_exit_for
 from moe_torch.distributed.mesh.layout import Layout
 from moe_torch.distributed.mesh.sharding import ExpertSharding, layout_of, sharded_experts
+from moe_torch.distributed.mesh.stages import note_stage
 from moe_torch.distributed.mesh.sync import confine, mesh_over, sync_parameters
 from moe_torch.layers.common.init import local_part
 from moe_torch.layers.experts.mlp import MLPExperts
@@ -44,6 +46,7 @@ def ddp(model: nn.Module, **kwargs: Any) -> DistributedDataParallel:
     if layout is None:
         check_not_offloaded(model)
         wrapper: Any = DistributedDataParallel(model, **kwargs)
+        pause_at_exit_for(wrapper.process_group)
         if (group := kwargs.get("process_group")) is not None:
             confine(model, mesh_over(group))
         _follow_schedules(wrapper)
@@ -71,7 +74,7 @@ def ddp(model: nn.Module, **kwargs: Any) -> DistributedDataParallel:
         wrapper = DistributedDataParallel(model, **kwargs) if dense else _OnlyExperts(model)
     setattr(wrapper, REDUCER, _Reducer(wrapper, groups, at_end=skipping or not dense))
     _follow_schedules(wrapper)
-    internals.unscale_mixed_gradients()
+    note_stage(model, layout)
     for _, sharding in found:
         sharding.wrapper = "ddp"
         weakref.finalize(wrapper, setattr, sharding, "wrapper", None)
@@ -201,7 +204,8 @@ class _Reducer:
 
     def _on_gradient(self, tensor: Any) -> None:
         # DDP decides in forward, and pipeline schedules in backward. Averaging twice is harmless.
-        if not (self._wants_sync or getattr(self._wrapper(), "require_backward_grad_sync", False)):
+        wrapper = self._wrapper()
+        if not (self._wants_sync or (wrapper is not None and wrapper.require_backward_grad_sync)):
             return
         if not self._at_end:
             self._average(tensor)

@@ -18,9 +18,11 @@ from torch.distributed.tensor import DTensor, Shard
 
 from moe_torch import internals
 from moe_torch.distributed.ddp import check_covers, check_not_offloaded, check_unwrapped
+from moe_torch.distributed.gradients import support_loss_scalers
 from moe_torch.distributed.mesh.layout import Layout, merge
 from moe_torch.distributed.mesh.meta_buffers import note_meta_buffers
 from moe_torch.distributed.mesh.sharding import layout_of, sharded_experts
+from moe_torch.distributed.mesh.stages import note_stage
 from moe_torch.distributed.mesh.sync import confine, mesh_over, sync_parameters
 from moe_torch.layers.block import MoEBlock
 from moe_torch.layers.common.peft_wrappers import unwrapped
@@ -52,6 +54,7 @@ def fsdp(
 
         fsdp(parallelize(model, mesh), units=model.blocks)
     """
+    internals.try_fsdp()
     layout = layout_of(model)
     chosen = _checked_units(model, units)
     found = sharded_experts(model).values()
@@ -104,7 +107,9 @@ def fsdp(
         if not isinstance(module, FSDPModule):
             fully_shard(module, **in_layers if isinstance(module, sparse) else kwargs)
     model.register_forward_pre_hook(_follow_schedule)
-    internals.unscale_mixed_gradients()
+    note_stage(model, layout)
+    if any(parameter.requires_grad for parameter in ignored):  # Their gradients stay plain.
+        support_loss_scalers()
     return model
 
 

@@ -1,4 +1,4 @@
-"""Optimizer groups and clipping, for parameters that lie on different meshes."""
+"""Optimizer groups, clipping and unscaling, for parameters that lie on different meshes."""
 
 import math
 from collections.abc import Hashable, Iterable
@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from moe_core import checks
 from moe_torch import internals
+from moe_torch.distributed.mesh.stages import pipeline_layout
 from moe_torch.distributed.mesh.sync import reshard
 from moe_torch.layers.common.init import local_part
 from moe_torch.layers.common.protocols import as_one_model
@@ -61,6 +62,7 @@ def clip_grad_norm_(
         norm_type: The order of the norm: a positive number, or ``math.inf``.
         error_if_nonfinite: Raise a ``RuntimeError`` on every rank if the norm is NaN or infinite.
         pipeline_mesh: The ranks that hold the other stages' parameters, as ``mesh["pp"]``.
+            Default: the ``pipeline_dim`` that ``parallelize`` was given.
 
     Returns:
         The norm before clipping, as a plain tensor that is the same on every rank.
@@ -81,11 +83,15 @@ def clip_grad_norm_(
         raise TypeError(
             f"pipeline_mesh must be a DeviceMesh of one dimension, got {pipeline_mesh!r}"
         )
-    # The gradients' local parts, by the process groups that hold the rest of them.
+    parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    for parameter in parameters:
+        checks.check_tensor("each of parameters", parameter)
+    if pipeline_mesh is None and (layout := pipeline_layout(parameters)) is not None:
+        pipeline_mesh = layout.pipeline
+    # These are the gradients' local parts, by the process groups that hold the rest of them.
     shards: dict[tuple[dist.ProcessGroup, ...], list[Tensor]] = {}
     device = None if pipeline_mesh is None else pipeline_mesh.device_type
-    for parameter in [parameters] if isinstance(parameters, Tensor) else parameters:
-        checks.check_tensor("each of parameters", parameter)
+    for parameter in parameters:
         if (grad := parameter.grad) is None:
             continue
         groups: tuple[dist.ProcessGroup, ...] = ()
@@ -104,7 +110,7 @@ def clip_grad_norm_(
     like = like.double() if any(g.dtype == torch.float64 for g in grads) else like.float()
     norms = [_norm(parts, groups, norm_type, like) for groups, parts in shards.items()]
     total: Tensor = torch.linalg.vector_norm(torch.stack([like, *norms]), norm_type)
-    if pipeline_mesh is not None:  # In one dtype, whatever each stage has.
+    if pipeline_mesh is not None:  # The stages may have different dtypes.
         groups = (pipeline_mesh.get_group(),)
         total = _norm([total.double()], groups, norm_type, like.double()).to(like.dtype)
     if error_if_nonfinite and not total.isfinite():
@@ -116,6 +122,21 @@ def clip_grad_norm_(
     return total
 
 
+def support_loss_scalers() -> None:
+    """Have ``GradScaler`` take gradients of several meshes, and skip a step on all stages alike."""
+    internals.divide_unscaling(_for_unscaling)
+
+
+def _for_unscaling(parameters: list[Tensor]) -> tuple[list[list[Tensor]], list[dist.ProcessGroup]]:
+    lists: dict[Hashable, list[Tensor]] = {}
+    for parameter in parameters:
+        if (grad := parameter.grad) is not None:
+            key = (grad.device_mesh, grad.placements) if isinstance(grad, DTensor) else None
+            lists.setdefault(key, []).append(parameter)
+    layout = pipeline_layout(parameters)
+    return list(lists.values()), [] if layout is None else [layout.whole.get_group()]
+
+
 def _norm(
     parts: list[Tensor], groups: tuple[dist.ProcessGroup, ...], order: float, like: Tensor
 ) -> Tensor:
@@ -123,7 +144,7 @@ def _norm(
     norms = internals.norms(parts, order, like.dtype) if parts else [like]
     norm: Tensor = torch.linalg.vector_norm(torch.stack([n.to(like.device) for n in norms]), order)
     for group in groups:
-        # Gathered, as a reduction with MAX can lose a NaN.
+        # The norms are gathered, as a reduction with MAX can lose a NaN.
         found = [torch.empty_like(norm) for _ in range(group.size())]
         dist.all_gather(found, norm, group=group)
         norm = torch.linalg.vector_norm(torch.stack(found), order)

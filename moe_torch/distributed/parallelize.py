@@ -12,15 +12,18 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from moe_core import checks
+from moe_torch import internals
 from moe_torch.distributed.ddp import hide_experts
 from moe_torch.distributed.dispatcher import ParallelDispatcher
 from moe_torch.distributed.exchange.shared_seed import SharedSeed
 from moe_torch.distributed.exchange.spare_plan import Borrowing
+from moe_torch.distributed.gradients import support_loss_scalers
 from moe_torch.distributed.mesh.agreement import check_same, gather, together
 from moe_torch.distributed.mesh.foreign_shards import refuse_foreign_shards
 from moe_torch.distributed.mesh.layout import Layout, check_mesh, merge, size_of, without
 from moe_torch.distributed.mesh.meta_buffers import note_meta_buffers
 from moe_torch.distributed.mesh.sharding import ExpertSharding, split_dim
+from moe_torch.distributed.mesh.stages import note_stage
 from moe_torch.distributed.mesh.sync import broadcast_state
 from moe_torch.layers.common.peft_wrappers import unwrapped, variants
 from moe_torch.layers.common.protocols import LAYOUT, Dim
@@ -30,6 +33,7 @@ from moe_torch.layers.sparse_mlp import SparseMLP
 from moe_torch.ops import fp8
 
 DISPATCHERS = ("alltoall", "hierarchical", "allgather")
+_TRIALS = (internals.try_collectives, internals.try_compiler, internals.try_ddp, internals.try_fsdp)
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -87,6 +91,8 @@ def parallelize(
         model = ddp(parallelize(model, mesh))
     """
     check_mesh(mesh)
+    for attempt in _TRIALS:
+        attempt()
     names = mesh.mesh_dim_names or ()
     stage = without(mesh, pipeline_dim if isinstance(pipeline_dim, str) else None)
     group = merge(stage, stage.mesh_dim_names or ()).get_group()
@@ -126,6 +132,8 @@ def parallelize(
     layout = Layout(mesh, dims, tensor_dim, replicated_dim, pipeline_dim, sequence_dim)
     broadcast_state(model, layout.mesh)
     vars(model)[LAYOUT] = layout
+    note_stage(model, layout)
+    support_loss_scalers()
     first = gather(uuid.uuid4().int, group)[0]  # So that layers of separate calls differ too.
     for number, layer in enumerate(layers.values(), first):
         experts: MLPExperts = unwrapped(layer.experts)  # type: ignore[assignment]

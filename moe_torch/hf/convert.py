@@ -19,6 +19,7 @@ from moe_torch.hf.blocks.families import Family, check_honoured
 from moe_torch.hf.blocks.family_forward import keep_placement
 from moe_torch.hf.blocks.probe import probe
 from moe_torch.hf.blocks.probe_copy import kind_of
+from moe_torch.hf.peft.accelerate import try_peft
 from moe_torch.hf.saving import GuardedSave
 from moe_torch.layers.common.peft_wrappers import router_weight, variants
 from moe_torch.layers.experts.mlp import MLPExperts
@@ -253,3 +254,6 @@ def _init_weights(model: Any, module: nn.Module) -> None:
 def _check_module(name: str, value: object) -> None:
     if not isinstance(value, nn.Module):
         raise TypeError(f"{name} must be a torch.nn.Module, got {type(value).__name__}")
+    private_api.try_experts()
+    private_api.try_conversion()
+    try_peft()

@@ -1,16 +1,38 @@
 """The private parts of transformers and accelerate that we need.
 
-``tests/hf/test_private_api.py`` tests them.
+Each feature tries its parts first, and ``tests/hf/test_private_api.py`` tests them. A mark that
+only some objects carry is read from their ``vars``, once a trial has shown it to be still in use.
 """
 
 import copy
+import inspect
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from moe_torch.internals.trial import has, mentions, trial
+
 # Experts.
+
+
+@trial("transformers", "its experts")
+def try_experts() -> bool:
+    from transformers import PreTrainedConfig
+    from transformers.integrations import moe
+
+    decorator = moe.use_experts_implementation
+    flags = ("has_gate", "has_bias", "is_transposed")
+    # Older releases have no norm after the experts. One that has must call it as we know.
+    norms = [name for name in inspect.signature(decorator).parameters if "norm" in name]
+    return (
+        mentions(decorator, *flags, "_apply_gate", "_default_apply_gate", "_experts_implementation")
+        and mentions(PreTrainedConfig, "_experts_implementation_internal")
+        and norms in ([], ["has_post_expert_norm"])
+        and (not norms or mentions(moe, "has_post_expert_norm", "_apply_post_expert_norm"))
+    )
 
 
 def gate_function(experts: Any) -> Callable[[Tensor], Tensor]:
@@ -21,12 +43,17 @@ def gate_function(experts: Any) -> Callable[[Tensor], Tensor]:
 
 def has_default_gate(experts: nn.Module) -> bool:
     """Whether the class computes ``act_fn(gate) * up``."""
-    function = getattr(type(experts), "_apply_gate", None)
-    return function is None or function.__name__ == "_default_apply_gate"
+    kind: Any = type(experts)
+    # Llama 4's experts do not use the interface, which gives each class a gate.
+    return "has_gate" not in vars(experts) or kind._apply_gate.__name__ == "_default_apply_gate"
 
 
 def has_replaced_gate(experts: nn.Module) -> bool:
     return "_apply_gate" in vars(experts)
+
+
+def has_output_norm(experts: nn.Module) -> bool:
+    return bool(vars(experts).get("has_post_expert_norm"))
 
 
 def normalize_outputs(experts: Any, rows: Tensor, counts: Tensor) -> Tensor:
@@ -49,7 +76,7 @@ def set_implementation(experts: Any, name: str) -> None:
 
 def run_eagerly(experts: Any) -> None:
     """Have this one module run its class's own code. The public switch acts on a whole model."""
-    if hasattr(experts, "config"):
+    if "config" in vars(experts):
         experts.config = copy.copy(experts.config)
         experts.config._experts_implementation_internal = "eager"
 
@@ -57,8 +84,27 @@ def run_eagerly(experts: Any) -> None:
 # Initialisation.
 
 
+@trial("transformers", "converting a model")
+def try_conversion() -> bool:
+    from transformers import GradientCheckpointingLayer, PreTrainedConfig, PreTrainedModel
+    from transformers.integrations.peft import PeftAdapterMixin
+    from transformers.utils import output_capturing
+
+    return (
+        has(PreTrainedModel, "_from_config", "_init_weights")
+        and has(PreTrainedConfig, "_attn_implementation")
+        and mentions(PreTrainedModel, "_is_hf_initialized", "_init_weights")
+        and mentions(PeftAdapterMixin, "_hf_peft_config_loaded")
+        and has(PreTrainedModel, "_hf_peft_config_loaded")
+        and mentions(GradientCheckpointingLayer, "gradient_checkpointing")
+        and mentions(GradientCheckpointingLayer, "_gradient_checkpointing_func")
+        and mentions(output_capturing, "register_forward_hook")
+    )
+
+
 def build_model(kind: Any, config: Any, **options: Any) -> Any:
     """A model of exactly this class. The public ``from_config`` chooses a class by itself."""
+    try_conversion()
     return kind._from_config(config, **options)
 
 
@@ -69,7 +115,7 @@ def attention_of(config: Any) -> str | None:
 
 def copy_initialized(source: nn.Module, target: nn.Module) -> None:
     """Without this mark, ``init_weights`` would overwrite weights that were loaded."""
-    vars(target)["_is_hf_initialized"] = getattr(source, "_is_hf_initialized", False)
+    vars(target)["_is_hf_initialized"] = bool(vars(source).get("_is_hf_initialized"))
 
 
 def init_module(model: Any, module: nn.Module) -> None:
@@ -85,6 +131,23 @@ def set_initializer(model: nn.Module, function: Callable[[nn.Module], None]) -> 
 # Checkpoints. The table that maps a family's files to its modules has no public reader.
 
 
+@trial("transformers", "reading and writing folders")
+def try_folders() -> bool:
+    from transformers import conversion_mapping, core_model_loading
+    from transformers.quantizers import base
+
+    operations = ("MergeModulelist", "Concatenate", "WeightRenaming", "rename_source_key")
+    return (
+        has(
+            core_model_loading, *operations, "WeightConverter.add_tensor", "WeightConverter.convert"
+        )
+        and has(conversion_mapping, "get_model_conversion_mapping")
+        and mentions(core_model_loading.revert_weight_conversion, "_weight_conversions")
+        and mentions(base, "_is_quantized")
+        and has(base.HfQuantizer, "remove_quantization_config")
+    )
+
+
 class Conversion(NamedTuple):
     """What transformers does to a stored tensor that it does not merely rename."""
 
@@ -95,8 +158,10 @@ class Conversion(NamedTuple):
     @property
     def only_stacks(self) -> bool:
         """Whether it stacks one matrix for each expert, and then at most joins such stacks."""
-        steps = [(type(op).__name__, getattr(op, "dim", None)) for op in self.converter.operations]
-        return steps in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
+        operations = self.converter.operations
+        kinds = [type(operation).__name__ for operation in operations]
+        is_known = kinds in (["MergeModulelist"], ["MergeModulelist", "Concatenate"])
+        return is_known and all(operation.dim == dim for dim, operation in enumerate(operations))
 
     @property
     def part(self) -> int:
@@ -116,6 +181,7 @@ class Conversion(NamedTuple):
 
 def key_renamer(model: Any, key_mapping: Any) -> Callable[[str], tuple[str, Conversion | None]]:
     """From a checkpoint's key to the model's name for it, as loading goes."""
+    try_folders()
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
 
@@ -136,6 +202,7 @@ def key_renamer(model: Any, key_mapping: Any) -> Callable[[str], tuple[str, Conv
 
 def as_stored(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """These tensors as the family's files hold them, whatever the model was loaded from."""
+    try_folders()
     from transformers.core_model_loading import revert_weight_conversion
 
     # The table goes by the class's name, and FSDP swaps the class for one that cannot be copied.
@@ -148,12 +215,13 @@ def forget_quantizer(model: Any) -> None:
     """Leave no mark that would make ``Trainer`` or PEFT take the model for a quantizer's."""
     model.hf_quantizer.remove_quantization_config(model)
     for module in model.modules():
-        vars(getattr(module, "config", module)).pop("_is_quantized", None)
+        if "config" in vars(module):
+            vars(module.config).pop("_is_quantized", None)
 
 
 def saves_only_adapters(model: Any) -> bool:
-    """After transformers' ``add_adapter``."""
-    return bool(getattr(model, "_hf_peft_config_loaded", False))
+    """Whether transformers' ``add_adapter`` has made the model save nothing but its adapters."""
+    return bool(model._hf_peft_config_loaded)
 
 
 # Decoder layers.
@@ -161,8 +229,8 @@ def saves_only_adapters(model: Any) -> bool:
 
 def checkpoint_function(layer: nn.Module) -> Callable[..., Any] | None:
     """What checkpoints a layer, if that is on. The layer's hooks can lie outside of it."""
-    is_on = getattr(layer, "gradient_checkpointing", False)
-    return getattr(layer, "_gradient_checkpointing_func", None) if is_on else None
+    own = vars(layer)
+    return own.get("_gradient_checkpointing_func") if own.get("gradient_checkpointing") else None
 
 
 def set_checkpoint_function(layer: Any, function: Callable[..., Any]) -> None:
@@ -171,7 +239,7 @@ def set_checkpoint_function(layer: Any, function: Callable[..., Any]) -> None:
 
 def is_output_hook(hook: Callable[..., Any]) -> bool:
     """Whether a forward hook serves ``output_hidden_states`` and its kin."""
-    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+    return inspect.isfunction(hook) and hook.__module__ == "transformers.utils.output_capturing"
 
 
 # Device maps.
@@ -179,6 +247,25 @@ def is_output_hook(hook: Callable[..., Any]) -> bool:
 PLACEMENT_ATTRIBUTES = ("_hf_hook", "_old_forward", "forward")
 
 
+@trial("accelerate", "a model with a device_map")
+def try_device_maps() -> bool:
+    from accelerate import hooks  # type: ignore[import-untyped]
+
+    return (
+        mentions(hooks.add_hook_to_module, *PLACEMENT_ATTRIBUTES)
+        and mentions(hooks.AlignDevicesHook, "offload")
+        and mentions(hooks.SequentialHook, "hooks")
+    )
+
+
 def placement_hook(module: nn.Module) -> Any:
     """The hook that a ``device_map`` has wrapped the module's forward in, or None."""
+    if "forward" in vars(module) and "accelerate" in sys.modules:
+        try_device_maps()
     return vars(module).get("_hf_hook")
+
+
+def offloads(hook: Any) -> bool:
+    """Whether such a hook, or one of a sequence of them, keeps its module's weights elsewhere."""
+    hooks = () if hook is None else vars(hook).get("hooks", [hook])
+    return any(vars(each).get("offload") for each in hooks)

@@ -1,6 +1,7 @@
 """``SparseMLP``: route, dispatch, experts, combine."""
 
 import math
+import warnings
 from typing import Any, Self
 
 import torch
@@ -18,6 +19,7 @@ from moe_torch.layers.ledger.autograd import count_with
 from moe_torch.layers.router.policy import RoutingPolicy, policy_of
 from moe_torch.layers.router.router import Router
 from moe_torch.ops.activations import Activation
+from moe_torch.ops.mlp import is_well_formed
 from moe_torch.ops.padding import finite_padding
 from moe_torch.ops.tensors import checkpointed
 
@@ -212,20 +214,41 @@ class SparseMLP(nn.Module):
             router_input: In the shape of ``x``, what the router reads in its place.
             **inputs: For the router: ``sequence_ids``, and any that its ``choose`` takes.
         """
-        if is_dtensor(x):
+        if type(x) is not Tensor and is_dtensor(x):
             inputs["router_input"] = router_input
             return self._dispatcher.run_on_pieces(self.forward, x, mask, inputs)
-        x = self._checked_input(x, mask)
+        if mask is not None or not isinstance(x, Tensor):
+            x = self._checked_input(x, mask)
         if router_input is not None:
             checks.check_shape("router_input", router_input, x.shape, "the shape of x")
             router_input = self._checked_input(router_input, mask)
         logits, routing = self._route(x if router_input is None else router_input, mask, inputs)
         tokens, flat = _flatten(x, routing)
-        y = self._combine(*self._dispatch(tokens, flat), x.shape)
-        count_with(y, routing[0])
+
+        shared = Shared(self._run_shared, tokens) if self._has_shared else None
+        rows, identity = self.fc1_latent_proj(tokens) if self._is_latent else tokens, None
+        if self._zero_experts:
+            flat, identity = _split_identity(flat, unwrapped(self.experts).num_experts)
+        y, y_shared = self._dispatcher(rows, flat, self._run_experts, self._max_rows, shared)
+        if self._is_latent:
+            y = self.fc2_latent_proj(y)
+        if identity is not None:
+            y = torch.addcmul(y, tokens.to(y.dtype), identity.to(y.dtype))
+        y = self._combine(y, y_shared, x.shape)
+
+        if y.requires_grad:
+            count_with(y, routing[0])
         if self.return_gate_logits:
             return y, logits.reshape(tokens.shape[0], logits.shape[-1])
         return y
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # with_aux_loss looks at a model's gates only until their ledgers know their paths.
+        if name == "gate" and (old := internals.child(self, name)) is not None:
+            policy = policy_of(unwrapped(old))
+            if policy is not None and policy.ledger.path and isinstance(value, nn.Module):
+                warn_of_gate("a layer", value)
+        super().__setattr__(name, value)
 
     def _assemble(
         self,
@@ -248,23 +271,10 @@ class SparseMLP(nn.Module):
         return [part for part in parts if isinstance(part, nn.Linear)]
 
     def _reset_latent(self) -> None:
-        # Of gain 1, or the experts' input and output would start far smaller than a plain layer's.
+        # Their gain is 1, or the experts' input and output would start far too small.
         linears = self._latent_linears()
         weights = [(linear.weight, linear.in_features**-0.5) for linear in linears]
         initialize(weights + [(linear.bias, 0.0) for linear in linears], stacked=False)
-
-    def _dispatch(self, x: Tensor, routing: Routing) -> tuple[Tensor, Tensor | None]:
-        """The routed and the shared output of ``x[T, H]``."""
-        shared = Shared(self._run_shared, x) if self._has_shared else None
-        rows, identity = self.fc1_latent_proj(x) if self._is_latent else x, None
-        if self._zero_experts:
-            routing, identity = _split_identity(routing, unwrapped(self.experts).num_experts)
-        y, y_shared = self._dispatcher(rows, routing, self._run_experts, self._max_rows, shared)
-        if self._is_latent:
-            y = self.fc2_latent_proj(y)
-        if identity is not None:
-            y = torch.addcmul(y, x.to(y.dtype), identity.to(y.dtype))
-        return y, y_shared
 
     # A converted block, whose children keep their native names, overrides these five.
 
@@ -302,16 +312,16 @@ class SparseMLP(nn.Module):
     def _run_experts(
         self, x: Tensor, routing: Routing, max_rows: int | None, loans: Loans | None
     ) -> Tensor:
-        inner = unwrapped(self.experts)
+        inner = unwrapped(experts := self.experts)
         options: dict[str, Any] = {} if loans is None else {"_loans": loans}
         if isinstance(inner, MLPExperts):
             options["max_rows"] = max_rows
-            if inner.storage.needs_factors and forms_dense_update(self.experts):
+            if inner is not experts and inner.storage.needs_factors and forms_dense_update(experts):
                 raise ValueError(
                     "PEFT would add its update to experts that are packed, offloaded, sharded or "
                     "in FP8; call moe_torch.hf.accelerate_lora(model) after get_peft_model"
                 )
-        y: Tensor = self.experts(x, routing, **options)
+        y: Tensor = experts(x, routing, **options)
         return y
 
     @stage("shared")
@@ -324,17 +334,33 @@ class SparseMLP(nn.Module):
     def _combine(self, routed: Tensor, shared: Tensor | None, shape: torch.Size) -> Tensor:
         if shared is not None:
             routed = routed + shared
-        elif not isinstance(unwrapped(self.experts), MLPExperts):  # Others may save their output.
-            routed = routed.clone()
+        elif routed.requires_grad and not isinstance(unwrapped(self.experts), MLPExperts):
+            routed = routed.clone()  # Other experts may have saved their output for backward.
         return internals.reshape_without_view(routed, shape)
+
+
+def warn_of_gate(layer: str, gate: nn.Module) -> None:
+    """Say what is lost, unless this is a gate that ``with_aux_loss`` and its kin act on."""
+    if policy_of(gate := internals.unwrapped_by_torch(unwrapped(gate))) is not None:
+        return
+    wraps = any(policy_of(module) is not None for module in gate.modules())
+    effect = "see only the Router inside it" if wraps else "leave it out"
+    warnings.warn(
+        f"the gate of {layer} is a {type(gate).__name__}, so losses, statistics, replay, settings "
+        f"and the bias update {effect}; make it a subclass of Router that overrides choose",
+        stacklevel=1,
+    )
 
 
 @stage("dispatch")
 def _flatten(x: Tensor, routing: Routing) -> tuple[Tensor, Routing]:
-    checks.check_routing(routing)
+    if not is_well_formed(routing, x):
+        checks.check_routing(routing)
+    elif x.dim() == 2:
+        return x, routing
     tokens = math.prod(x.shape[:-1])
-    weights, indices = (part.reshape(tokens, part.shape[-1]) for part in routing)
-    return x.reshape(tokens, x.shape[-1]), Routing(weights, indices)
+    (weights, indices), flat = routing, (tokens, routing[1].shape[-1])
+    return x.reshape(tokens, x.shape[-1]), Routing(weights.reshape(flat), indices.reshape(flat))
 
 
 @stage("dispatch")

@@ -39,6 +39,7 @@ class ClampedSwiGLU:
 
 
 Activation = str | ClampedSwiGLU | Callable[[Tensor], Tensor]
+FUSABLE = (str, ClampedSwiGLU)  # The fused path takes activations of these types.
 
 
 @dataclass(frozen=True)
@@ -69,10 +70,6 @@ def check_activation(activation: Activation, gated: bool, interleaved: bool = Fa
         raise TypeError(f"activation must be a name, a function or an instance, got {activation!r}")
     if not gated and (isinstance(activation, ClampedSwiGLU) or activation == "swiglu"):
         raise ValueError(f"activation={activation!r} needs a gate; use gated experts, or 'silu'")
-
-
-def is_fusable(activation: Activation | WholeActivation) -> bool:
-    return isinstance(activation, (str, ClampedSwiGLU))
 
 
 def nonlinearity_of(

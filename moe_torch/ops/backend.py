@@ -49,10 +49,10 @@ class Gradients(NamedTuple):
 
 
 class Backend(Protocol):
-    """A module with these functions. They run without autograd or autocast, on checked shapes.
+    """A module with these functions. They run without autograd, on checked shapes.
 
     Inputs have any strides, can be empty, and are never written. Results are fresh, contiguous and
-    fully written.
+    fully written, and autocast does not change them.
     """
 
     def mlp_forward(

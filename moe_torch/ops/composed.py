@@ -5,27 +5,28 @@ from functools import partial
 from torch import Tensor
 from torch.nn import functional
 
-from moe_core import Routing, combine, permute, sort_by_expert
+from moe_core import combine, permute, sort_by_expert
 from moe_torch.ops.activations import activate
 from moe_torch.ops.fp8 import round_gradient, round_value
 from moe_torch.ops.frozen import frozen_product
 from moe_torch.ops.grouped import grouped_linear
 from moe_torch.ops.projection import Projection
 from moe_torch.ops.spec import Spec
-from moe_torch.ops.tensors import checkpointed, rows_needed
+from moe_torch.ops.tensors import checkpointed
 
 
 def composed_mlp(
     x: Tensor,
-    routing: Routing,
+    weights: Tensor,
+    indices: Tensor,
     up: Projection,
     down: Projection,
     spec: Spec,
-    max_rows: int | None,
+    rows: int,
     dropout_factors: Tensor | None = None,
 ) -> Tensor:
     """Permute, project, activate, project and combine. ``dropout_factors`` replaces the draw."""
-    rows, up, down = rows_needed(routing.indices, max_rows), up.to(x.dtype), down.to(x.dtype)
+    up, down = up.to(x.dtype), down.to(x.dtype)
     value, gradient = (round_value, round_gradient) if spec.fp8 else (_unchanged, _unchanged)
 
     def stack(p: Projection) -> Projection:
@@ -45,7 +46,7 @@ def composed_mlp(
             out = spec.epilogue(out, permutation.counts)
         return gradient(combine(out, permutation, weights))
 
-    return checkpointed(run, x, *routing) if spec.recompute else run(x, *routing)
+    return checkpointed(run, x, weights, indices) if spec.recompute else run(x, weights, indices)
 
 
 def _unchanged(tensor: Tensor) -> Tensor:

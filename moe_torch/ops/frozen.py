@@ -11,7 +11,6 @@ from moe_torch.formats.packed import Packed
 from moe_torch.ops.offload import on_device
 from moe_torch.ops.projection import put_together, take_apart
 from moe_torch.ops.selection import select_backend
-from moe_torch.ops.tensors import no_autocast
 
 
 def frozen_product(rows: Tensor, weight: Tensor | Packed, counts: Tensor, backend: str) -> Tensor:
@@ -36,12 +35,11 @@ def _product_op(
     transposed: bool,
     backend: str,
 ) -> Tensor:
-    tensors = (
-        t if t is None else on_device([t], rows.device)[0] for t in (data, scale, global_scale)
-    )
+    tensors = on_device((data, scale, global_scale), rows.device)
     weight = _weight(*tensors, format, transposed)
-    with no_autocast(rows):
-        return select_backend(backend, rows).grouped_product(rows, weight, counts, None)
+    return select_backend(backend, rows.device, rows.dtype).grouped_product(
+        rows, weight, counts, None
+    )
 
 
 @_product_op.register_fake

@@ -10,7 +10,7 @@ from moe_core import checks
 from moe_torch import internals
 from moe_torch.ops.backend import BACKENDS
 from moe_torch.ops.selection import select_backend
-from moe_torch.ops.tensors import check_operands, check_stack, compute_dtype, no_autocast
+from moe_torch.ops.tensors import check_operands, check_stack, compute_dtype
 
 
 def grouped_linear(
@@ -73,14 +73,14 @@ def _outer(left: Tensor, right: Tensor, counts: Tensor, backend: str) -> Tensor:
 def _product_op(
     rows: Tensor, weight: Tensor, counts: Tensor, bias: Tensor | None, backend: str
 ) -> Tensor:
-    with no_autocast(rows):
-        return select_backend(backend, rows).grouped_product(rows, weight, counts, bias)
+    return select_backend(backend, rows.device, rows.dtype).grouped_product(
+        rows, weight, counts, bias
+    )
 
 
 @torch.library.custom_op("moe_torch::grouped_outer", mutates_args=())
 def _outer_op(left: Tensor, right: Tensor, counts: Tensor, backend: str) -> Tensor:
-    with no_autocast(left):
-        return select_backend(backend, left).grouped_outer(left, right, counts)
+    return select_backend(backend, left.device, left.dtype).grouped_outer(left, right, counts)
 
 
 @_product_op.register_fake
@@ -105,7 +105,7 @@ def _save_factors(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _product_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     rows, weight, counts = ctx.saved_tensors
-    wants_rows, wants_weight, _, *wants_bias = internals.wanted_gradients(ctx)
+    wants_rows, wants_weight, _, wants_bias, _ = internals.wanted_gradients(ctx)
     d_rows = d_weight = d_bias = None
     if wants_rows:
         d_rows = _product(grad, weight.mT, counts, None, ctx.backend)
@@ -113,14 +113,14 @@ def _product_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         d_weight = _outer(rows, grad, counts, ctx.backend).mT
     elif wants_weight:
         d_weight = _outer(grad, rows, counts, ctx.backend)
-    if any(wants_bias):
+    if wants_bias:
         d_bias = _outer(grad, grad.new_ones(grad.shape[0], 1), counts, ctx.backend).squeeze(2)
     return d_rows, d_weight, None, d_bias, None
 
 
 def _outer_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     left, right, counts = ctx.saved_tensors
-    wants_left, wants_right, _ = internals.wanted_gradients(ctx)
+    wants_left, wants_right, *_ = internals.wanted_gradients(ctx)
     d_left = _product(right, grad, counts, None, ctx.backend) if wants_left else None
     d_right = _product(left, grad.mT, counts, None, ctx.backend) if wants_right else None
     return d_left, d_right, None, None

@@ -2,17 +2,26 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 from moe_core import Routing, checks
+from moe_torch import internals
 from moe_torch.formats.packed import Packed
-from moe_torch.ops.activations import Activation, check_activation, is_fusable
+from moe_torch.ops.activations import FUSABLE, Activation, check_activation
 from moe_torch.ops.backend import BACKENDS
 from moe_torch.ops.composed import composed_mlp
 from moe_torch.ops.fused import fused_mlp
-from moe_torch.ops.projection import Projection, take_apart
+from moe_torch.ops.projection import Projection
 from moe_torch.ops.spec import Spec
-from moe_torch.ops.tensors import check_dtype, check_operands, check_stack, compute_dtype, shaped
+from moe_torch.ops.tensors import (
+    DTYPES,
+    check_dtype,
+    check_operands,
+    check_stack,
+    compute_dtype,
+    rows_needed,
+)
 
 
 def expert_mlp(
@@ -81,12 +90,15 @@ def run_experts(
     max_rows: int | None = None,
 ) -> Tensor:
     """The one way to the experts, for projections that are known to suit ``x[..., H]``."""
-    routing = _checked_routing(routing, x, up.data.shape[0])
-    dtype, flat = compute_dtype(x), (routing.indices.shape[0], x.shape[-1])
-    tokens = (x if x.shape == flat else x.reshape(flat)).to(dtype)
-    fusable = spec.fused and is_fusable(spec.activation) and spec.epilogue is None
-    path = fused_mlp if fusable else composed_mlp
-    return shaped(path(tokens, routing, up, down, spec, max_rows), x.shape)
+    weights, indices = _checked_routing(routing, x)
+    rows = rows_needed(indices, max_rows, up.data.shape[0])
+    tokens = x if x.dim() == 2 else x.reshape(indices.shape[0], x.shape[-1])
+    if (dtype := compute_dtype(x)) != x.dtype:
+        tokens = tokens.to(dtype)
+    fusable = spec.fused and spec.epilogue is None and isinstance(spec.activation, FUSABLE)
+    y = (fused_mlp if fusable else composed_mlp)(tokens, weights, indices, up, down, spec, rows)
+    # The result is no view, so that a caller may change it in place.
+    return y if x.dim() == 2 else internals.reshape_without_view(y, x.shape)
 
 
 def check_settings(
@@ -106,39 +118,70 @@ def check_projections(
     offloaded: bool = False,
     bias_names: tuple[str, str] | None = None,
 ) -> None:
-    """Require shapes, dtypes and devices that fit, naming the tensors as the caller knows them."""
-    first, second = names
-    b_in, b_out = bias_names or (f"{first}_bias", f"{second}_bias")
-    if not isinstance(down.data, Packed):
-        check_stack(second, down.data, "[experts, hidden, width]")
-    check_operands("x", x, **{b_in: up.bias, b_out: down.bias})
-    for name, data in ((first, up.data), (second, down.data)):
-        if not isinstance(data, Packed):
-            checks.check_floating(name, data)
-            check_dtype("x", x, name, data)
-        if not offloaded:
-            checks.check_device(name, take_apart(data)[0], "x", x)
-    num_experts, hidden, width = down.data.shape
+    """Require shapes, dtypes and devices that fit, naming the tensors as the caller knows them.
+
+    Every step comes here, as parameters can be replaced at any time. So each requirement is first
+    one comparison, and only a tensor that fails it goes to the check that explains.
+    """
+    if not isinstance(x, Tensor) or x.dtype not in DTYPES or not x.dim():
+        check_operands("x", x)
+    (first, second), dtype, device = names, x.dtype, x.device
+    if not isinstance(last := down.data, Packed) and not (
+        isinstance(last, Tensor) and last.dim() == 3 and last.numel()
+    ):
+        check_stack(second, last, "[experts, hidden, width]")
+    num_experts, hidden, width = last.shape
     columns = 2 * width if gated else width
-    layout = "[experts, 2 * width, hidden] with a gate" if gated else "[experts, width, hidden]"
-    checks.check_size(
-        first, up.data.shape, (num_experts, columns, hidden), f"{layout}, to match {second}"
-    )
-    checks.check_shape("x", x, (*x.shape[:-1], hidden), "with the experts' hidden size last")
-    for name, bias_name, p in ((first, b_in, up), (second, b_out, down)):
-        if p.bias is not None:
-            checks.check_shape(bias_name, p.bias, p.data.shape[:2], f"as {name}.shape[:2]")
+    for side, p, outputs, inputs in ((0, up, columns, hidden), (1, down, hidden, width)):
+        name, data, shape = names[side], p.data, (num_experts, outputs, inputs)
+        stored = data.values if isinstance(data, Packed) else data
+        if stored is data and not (isinstance(data, Tensor) and data.dtype == dtype):
+            checks.check_floating(name, stored)
+            check_dtype("x", x, name, stored)
+        if not offloaded and stored.device != device:
+            checks.check_device(name, stored, "x", x)
+        if side == 0 and data.shape != shape:
+            layout = "2 * width, hidden] with a gate" if gated else "width, hidden]"
+            checks.check_size(first, data.shape, shape, f"[experts, {layout}, to match {second}")
+        if (bias := p.bias) is not None and not (
+            isinstance(bias, Tensor)
+            and (bias.dtype, bias.device, bias.shape) == (dtype, device, shape[:2])
+        ):
+            label = f"{name}_bias" if bias_names is None else bias_names[side]
+            check_operands("x", x, **{label: bias})
+            checks.check_shape(label, bias, shape[:2], f"as {name}.shape[:2]")
         if p.lora_a is not None and p.lora_b is not None:
-            (_, outputs, inputs), rank = p.data.shape, p.lora_a.shape[1]
-            for factor, shape in ((p.lora_a, (rank, inputs)), (p.lora_b, (outputs, rank))):
-                checks.check_shape(
-                    f"{name}'s adapter", factor, (num_experts, *shape), "to match it"
-                )
-                checks.check_device(f"{name}'s adapter", factor, "x", x)
+            rank = p.lora_a.shape[1]
+            for factor, matrix in ((p.lora_a, (rank, inputs)), (p.lora_b, (outputs, rank))):
+                if factor.shape != (num_experts, *matrix) or factor.device != device:
+                    label = f"{name}'s adapter"
+                    checks.check_shape(label, factor, (num_experts, *matrix), "to match it")
+                    checks.check_device(label, factor, "x", x)
+    if x.shape[-1] != hidden:
+        checks.check_shape("x", x, (*x.shape[:-1], hidden), "with the experts' hidden size last")
 
 
-def _checked_routing(routing: Routing, x: Tensor, num_experts: int) -> Routing:
+def is_well_formed(routing: Routing, x: Tensor) -> bool:
+    """Whether a routing is as our routers give it for ``x``, and so needs no check and no cast."""
+    if type(routing) is not Routing:
+        return False
+    weights, indices = routing
+    return (
+        isinstance(weights, Tensor)
+        and isinstance(indices, Tensor)
+        and weights.dtype == (torch.float64 if x.dtype == torch.float64 else torch.float32)
+        and indices.dtype == torch.int64
+        and weights.device == indices.device == x.device
+        and weights.shape == indices.shape
+        and indices.dim() == x.dim()
+        and indices.shape[:-1] == x.shape[:-1]
+    )
+
+
+def _checked_routing(routing: Routing, x: Tensor) -> tuple[Tensor, Tensor]:
     """Return the routing of ``x`` as ``[T, k]``, with wide weights and int64 indices."""
+    if x.dim() == 2 and is_well_formed(routing, x):
+        return routing
     checks.check_routing(routing)
     weights, indices = routing
     flat = (math.prod(x.shape[:-1]), indices.shape[-1])
@@ -148,6 +191,4 @@ def _checked_routing(routing: Routing, x: Tensor, num_experts: int) -> Routing:
         )
         weights, indices = weights.reshape(flat), indices.reshape(flat)
     checks.check_device("routing", indices, "x", x)
-    if checks.is_readable(indices):  # Elsewhere the sort takes a wild index for an empty slot.
-        checks.checked_indices(indices, num_experts, "routing.indices")
-    return Routing(weights.to(checks.wide_dtype(x.dtype)), indices.long())
+    return weights.to(checks.wide_dtype(x.dtype)), indices.long()

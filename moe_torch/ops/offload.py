@@ -1,7 +1,7 @@
 """Bringing frozen weights from a mapped file to the device, one layer ahead of its use.
 
-Operators do this inside themselves. So autograd saves only the mapped tensors, checkpointing and
-compilation see nothing of it, and a wrong guess of the next layer costs only time.
+The operators do this inside themselves. So autograd saves only the mapped tensors, checkpointing
+and compilation see nothing of it, and a wrong guess of the next layer costs only time.
 """
 
 import weakref
@@ -66,10 +66,10 @@ class Prefetcher:
 
 
 def on_device(
-    tensors: Sequence[Tensor], device: torch.device, indices: Tensor | None = None
-) -> list[Tensor]:
+    tensors: Sequence[Tensor | None], device: torch.device, indices: Tensor | None = None
+) -> list[Any]:
     """The tensors on ``device``. If there are few ``indices``, only those experts are filled in."""
-    return [t if _is_there(t, device) else _bring(t, device, indices) for t in tensors]
+    return [t if t is None or _is_there(t, device) else _bring(t, device, indices) for t in tensors]
 
 
 def _is_there(tensor: Tensor, device: torch.device) -> bool:

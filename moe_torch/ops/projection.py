@@ -1,6 +1,7 @@
 """``Projection``: the one form in which experts' weights reach a product."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -58,7 +59,34 @@ class ProjectionGradients(NamedTuple):
 
     @property
     def is_wanted(self) -> bool:
-        return self.needs_input or self.bias is not None
+        return self.bias is not None or self.needs_input
+
+
+def flatten(up: Projection, down: Projection) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """Two projections as an operator takes them: six tensors or None each, and then their forms.
+
+    The tensors are the fields of ``ProjectionGradients`` and the two scales. A form is the format
+    and the adapter's scale.
+    """
+    tensors: tuple[Any, ...] = ()
+    forms: tuple[Any, ...] = ()
+    for data, bias, a, b, lora_scale in (up, down):
+        values, *scales, format = (
+            data[:4] if isinstance(data, Packed) else (data, None, None, DENSE)
+        )
+        tensors, forms = (*tensors, values, bias, a, b, *scales), (*forms, format, lora_scale)
+    return tensors, forms
+
+
+def unflatten(tensors: Sequence[Any], forms: Sequence[Any]) -> tuple[Projection, Projection]:
+    """The reverse of ``flatten``."""
+    pair = []
+    for side in (0, 1):
+        data, bias, a, b, scale, global_scale = tensors[6 * side : 6 * side + 6]
+        if scale is not None:
+            data = Packed(data, scale, global_scale, forms[2 * side])
+        pair.append(Projection(data, bias, a, b, forms[2 * side + 1]))
+    return pair[0], pair[1]
 
 
 def take_apart(data: Tensor | Packed) -> tuple[Tensor, Tensor | None, Tensor | None, str]:

@@ -1,9 +1,10 @@
 """Which backend runs."""
 
+import functools
 import importlib.util
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from moe_core import checks
 from moe_torch.ops import torch_backend
@@ -13,15 +14,16 @@ from moe_torch.ops.backend import BACKENDS, Backend
 MOST_FUSED_EXPERTS = 2048
 
 
-def select_backend(name: str, x: Tensor) -> Backend:
+@functools.cache
+def select_backend(name: str, device: torch.device, dtype: torch.dtype) -> Backend:
     """Return the backend for this device and dtype, or say why the named one cannot run."""
     checks.check_option("backend", name, BACKENDS)
-    if runs_triton(name, x.device, x.dtype):
+    if runs_triton(name, device, dtype):
         from moe_torch.ops import triton_backend
 
         return triton_backend
     if name == "triton":
-        reason = _obstacle(x.device, x.dtype)
+        reason = _obstacle(device, dtype)
         raise ValueError(
             f"backend='triton' cannot run here: {reason}; use backend='auto' or 'torch'"
         )
@@ -29,12 +31,23 @@ def select_backend(name: str, x: Tensor) -> Backend:
 
 
 def wants_triton(name: str, device: torch.device) -> bool:
-    """Whether to try it. Unlike ``runs_triton``, the compiler can trace this."""
+    """Whether to try Triton. Unlike ``runs_triton``, the compiler can trace this."""
     return name == "triton" or (name == "auto" and device.type == "cuda")
 
 
+@functools.cache
 def runs_triton(name: str, device: torch.device, dtype: torch.dtype) -> bool:
     return wants_triton(name, device) and _obstacle(device, dtype) is None
+
+
+@functools.cache
+def router_kernels(name: str, device: torch.device, dtype: torch.dtype) -> Any:
+    """The module that launches the router's kernels, or None where they do not run."""
+    if not runs_triton(name, device, dtype):
+        return None
+    from moe_torch.ops.triton_backend import router
+
+    return router
 
 
 def _obstacle(device: torch.device, dtype: torch.dtype) -> str | None:

@@ -21,3 +21,4 @@ class Spec(NamedTuple):
     # Maps the output rows in expert order, and the experts' counts, to rows. Composed path only.
     epilogue: Callable[[Tensor, Tensor], Tensor] | None = None
     fp8: bool = False  # As ``set_expert_precision`` documents. The weights are then dense.
+    offloaded: bool = False  # The weights lie in a mapped file, and are copied to the device.

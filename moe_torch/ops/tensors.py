@@ -1,7 +1,8 @@
 """Checks, casts and contexts that the operations apply to their tensors."""
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,7 +11,10 @@ from torch.utils.checkpoint import checkpoint
 from moe_core import checks
 from moe_torch import internals
 
-_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:
@@ -24,7 +28,7 @@ def compute_dtype(x: Tensor) -> torch.dtype:
 def check_operands(name: str, x: Tensor, **parameters: Tensor | None) -> None:
     """Require parameters on the device of ``x`` and, after autocast, in its dtype."""
     checks.check_floating(name, x)
-    checks.check_option(f"{name}.dtype", x.dtype, _DTYPES)
+    checks.check_option(f"{name}.dtype", x.dtype, DTYPES)
     for label, parameter in parameters.items():
         if parameter is None:
             continue
@@ -48,11 +52,6 @@ def check_stack(name: str, weight: Tensor, layout: str) -> None:
         raise ValueError(f"{name} has shape {tuple(weight.shape)}; expected {layout}, none 0")
 
 
-def shaped(fresh: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Reshape a result that nothing else uses, so that a caller may change it in place."""
-    return fresh if fresh.shape == shape else internals.reshape_without_view(fresh, shape)
-
-
 def checkpointed(function: Callable[..., Tensor], *args: Any) -> Tensor:
     """``function(*args)``, which saves only ``args`` and runs again in backward."""
     if not torch.is_grad_enabled() or internals.in_forward_mode():
@@ -66,15 +65,33 @@ def no_autocast(x: Tensor) -> torch.autocast:
     return torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False)
 
 
-def rows_needed(indices: Tensor, max_rows: int | None) -> int:
-    """The tightest bound on the filled slots that costs no wait for a device."""
+def without_autocast(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Switch autocast off for a function whose first argument is a tensor, or starts with one."""
+
+    @functools.wraps(function)
+    def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        first: Any = args[0]
+        with no_autocast(first[0] if isinstance(first, tuple) else first):
+            return function(*args, **kwargs)
+
+    return run
+
+
+def rows_needed(indices: Tensor, max_rows: int | None, num_experts: int) -> int:
+    """The tightest bound on the filled slots that costs no wait for a device.
+
+    Indices that are read for it are checked too. Elsewhere the sort takes a wild one for empty.
+    """
     rows: int = indices.numel()
     if max_rows is not None:
         checks.check_int("max_rows", max_rows, 0)
         rows = min(rows, max_rows)
-    if not checks.is_readable(indices):
+    if not (indices.is_cpu and checks.is_readable(indices) and indices.numel()):
         return rows
-    filled = int(torch.count_nonzero(indices + 1))
+    low, high = map(int, indices.aminmax())
+    if low < -1 or high >= num_experts:
+        checks.checked_indices(indices, num_experts, "routing.indices")
+    filled = indices.numel() if low >= 0 else int(torch.count_nonzero(indices + 1))
     if filled > rows:
         raise ValueError(f"{filled} slots are filled, but max_rows leaves only {rows} rows")
     return filled

@@ -7,34 +7,24 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from moe_core import Routing, checks, route
-from moe_core.routing import check_bias, check_route_options, forbid_padding
+from moe_core.routing import check_bias, forbid_padding
 from moe_core.scores import log_scores, softmax_or_zero
 from moe_torch import internals
-from moe_torch.ops import torch_backend
-from moe_torch.ops.selection import MOST_FUSED_EXPERTS, runs_triton, select_backend, wants_triton
+from moe_torch.ops.selection import (
+    MOST_FUSED_EXPERTS,
+    router_kernels,
+    runs_triton,
+    select_backend,
+    wants_triton,
+)
 from moe_torch.ops.tensors import no_autocast
 
 
-def route_logits(logits: Tensor, k: int, *, backend: str, **options: Any) -> Routing:
-    """Route as ``moe_core.route(logits, k, **options)`` does.
-
-    Every backend makes the same choices. Their weights agree up to fp32 rounding.
-    """
-    if not wants_triton(backend, logits.device):
-        return route(logits, k, **options)
-    logits = checks.checked_logits(logits)
-    replayed = options.pop("indices", None)
-    fits = logits.dtype == torch.float32 and logits.shape[-1] <= MOST_FUSED_EXPERTS
-    if replayed is not None or not fits or internals.in_forward_mode():
-        return route(logits, k, indices=replayed, **options)
-    return _route_fused(logits, k, backend, **options)
-
-
-def _route_fused(
+def route_logits(
     logits: Tensor,
     k: int,
-    backend: str,
     *,
+    backend: str,
     score: str = "softmax",
     normalize: bool | None = None,
     scale: float = 1.0,
@@ -43,21 +33,31 @@ def _route_fused(
     group_score: str = "top2_sum",
     mask: Tensor | None = None,
 ) -> Routing:
-    check_route_options(logits.shape[-1], k, score, normalize, scale, groups, group_score)
-    check_bias(bias, logits)
-    bias = None if bias is None else bias.detach()
-    if mask is not None:
-        mask = checks.checked_mask(mask, "logits", logits)
+    """Route as ``moe_core.route`` does, with options that are known to suit ``logits[..., E]``.
+
+    Every backend makes the same choices. Their weights agree up to fp32 rounding.
+    """
+    fits = logits.dtype != torch.float64 and logits.shape[-1] <= MOST_FUSED_EXPERTS
+    if not (fits and wants_triton(backend, logits.device)) or internals.in_forward_mode():
+        options: dict[str, Any] = {"bias": bias, "groups": groups, "group_score": group_score}
+        return route(logits, k, score=score, normalize=normalize, scale=scale, mask=mask, **options)
+    if logits.dtype != torch.float32:
+        logits = checks.checked_logits(logits)
+    if bias is not None:
+        check_bias(bias, logits)
+        bias = bias.detach()
     normalize = k > 1 if normalize is None else bool(normalize)
-    num_groups, top_groups = groups or (0, 0)
-    weights, indices = _top_k(
-        logits, bias, mask, k, score, normalize, num_groups, top_groups, group_score, backend
-    )
+    inputs = (logits, bias, mask, k, score, normalize, *(groups or (0, 0)), group_score, backend)
+    if not internals.is_plain(logits, bias, mask):
+        weights, indices = _top_k(*inputs)
+    elif logits.requires_grad and torch.is_grad_enabled():
+        weights, indices = _TopK.apply(*inputs)  # type: ignore[no-untyped-call]
+    else:
+        weights, indices = _choose(*inputs)
     return Routing(weights if scale == 1 else weights * scale, indices)
 
 
-@torch.library.custom_op("moe_torch::top_k", mutates_args=())
-def _top_k(
+def _choose(
     logits: Tensor,
     bias: Tensor | None,
     mask: Tensor | None,
@@ -70,17 +70,18 @@ def _top_k(
     backend: str,
 ) -> tuple[Tensor, Tensor]:
     groups = (num_groups, top_groups) if num_groups else None
-    options: dict[str, Any] = {"score": score, "normalize": normalize, "group_score": group_score}
-    options.update(bias=bias, groups=groups, mask=mask)
+    if (kernels := router_kernels(backend, logits.device, logits.dtype)) is not None:
+        return kernels.top_k(logits, k, score, normalize, bias, groups, group_score, mask)  # type: ignore[no-any-return]
+    # A GPU has no Triton. That is an error unless the backend is "auto".
+    select_backend(backend, logits.device, logits.dtype)
+    options: dict[str, Any] = {"bias": bias, "groups": groups, "group_score": group_score}
     with no_autocast(logits):
-        if select_backend(backend, logits) is torch_backend:  # "auto", on a GPU without Triton.
-            weights, indices = route(logits, k, **options)
-            dense = torch.contiguous_format
-            return weights.clone(memory_format=dense), indices.clone(memory_format=dense)
-        from moe_torch.ops.triton_backend.topk import top_k
+        weights, indices = route(logits, k, score=score, normalize=normalize, mask=mask, **options)
+    dense = torch.contiguous_format
+    return weights.clone(memory_format=dense), indices.clone(memory_format=dense)
 
-        weights, indices = top_k(logits, k, **options)
-        return weights, indices
+
+_top_k = torch.library.custom_op("moe_torch::top_k", _choose, mutates_args=())
 
 
 @_top_k.register_fake
@@ -89,8 +90,7 @@ def _(logits: Tensor, bias: Any, mask: Any, k: int, *_: Any) -> tuple[Tensor, Te
     return logits.new_empty(shape), logits.new_empty(shape, dtype=torch.int64)
 
 
-@torch.library.custom_op("moe_torch::top_k_backward", mutates_args=())
-def _top_k_backward(
+def _run_backward(
     grad: Tensor,
     weights: Tensor,
     indices: Tensor,
@@ -100,13 +100,15 @@ def _top_k_backward(
     score: str,
     normalize: bool,
 ) -> Tensor:
-    from moe_torch.ops.triton_backend.topk import differentiate
+    kernels = router_kernels("triton", grad.device, grad.dtype)
+    options = (num_experts, score, normalize)
+    found: Tensor = kernels.differentiate_top_k(grad, (weights, indices), logits, mask, *options)
+    return found
 
-    return differentiate(
-        grad, Routing(weights, indices), logits, mask, num_experts, score, normalize
-    )
 
-
+_top_k_backward = torch.library.custom_op(
+    "moe_torch::top_k_backward", _run_backward, mutates_args=()
+)
 _top_k_backward.register_fake(lambda grad, *rest: grad.new_empty(*grad.shape[:-1], rest[4]))
 
 
@@ -122,15 +124,15 @@ def _differentiate(ctx: Any, grad: Tensor | None, _: Any) -> tuple[Tensor | None
     if grad is None:
         return (None,) * 10
     logits, mask, weights, indices = ctx.saved_tensors
-    is_plain = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
-    if (
-        is_plain
-        and not checks.in_transform(grad)
-        and runs_triton(ctx.backend, grad.device, grad.dtype)
+    is_plain = internals.is_plain(grad, logits, weights)
+    is_traced = not is_plain and (torch.compiler.is_compiling() or checks.in_transform(grad))
+    if not (is_traced or torch.is_grad_enabled()) and runs_triton(
+        ctx.backend, grad.device, grad.dtype
     ):
+        run = _run_backward if is_plain else _top_k_backward
         options = (ctx.shape[-1], ctx.score, ctx.normalize)
-        return _top_k_backward(grad, weights, indices, logits, mask, *options), *[None] * 9
-    # Torch operations, which the compiler fuses and which have derivatives of their own.
+        return run(grad, weights, indices, logits, mask, *options), *[None] * 9
+    # The compiler fuses these torch operations, and they have derivatives of their own.
     empty, columns = indices < 0, indices.clamp(min=0)
     # A weight is the exponential of a log score, less that of the scores' sum where it has one.
     d_logs = grad.masked_fill(empty, 0) * weights
@@ -150,6 +152,16 @@ def _log_slope(logits: Tensor, score: str) -> Tensor:
     if score == "sigmoid":
         return torch.sigmoid(-logits)
     return (logsigmoid(logits) - 2 * log_scores(logits, score)).exp() / 2
+
+
+class _TopK(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        output = _choose(*inputs)
+        _save(ctx, inputs, output)
+        return output
+
+    backward = staticmethod(_differentiate)
 
 
 _top_k.register_autograd(_differentiate, setup_context=_save)

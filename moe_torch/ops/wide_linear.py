@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from moe_core import checks
 from moe_torch import internals
 from moe_torch.ops.padding import finite_padding
 from moe_torch.ops.router_product import wide_product
@@ -16,7 +15,7 @@ def wide_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, backend: str
 ) -> Tensor:
     """A linear map of ``finite_padding(x, mask)`` in at least fp32, which saves ``x`` as it is."""
-    dtype = checks.wide_dtype(torch.promote_types(x.dtype, weight.dtype))
+    dtype = torch.promote_types(torch.promote_types(x.dtype, weight.dtype), torch.float32)
     # Under autocast even fp32 takes the long way: torch.compile would narrow a plain backward.
     plain = x.dtype == weight.dtype == dtype and (mask is None or x.is_cpu)
     plain &= not torch.is_autocast_enabled("cpu" if x.is_meta else x.device.type)

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from moe_core import checks
+from moe_torch.layers.common.protocols import as_one_model
 from moe_torch.layers.ledger.ledger import Ledger
-from moe_torch.layers.ledger.loss_scale import LossScale
+from moe_torch.layers.ledger.loss_scale import LossScale, lies_in
 from moe_torch.training.gates import find_gates
 
 
@@ -30,8 +31,12 @@ def with_aux_loss(loss: Tensor, model: nn.Module) -> Tensor:
     checks.check_floating("loss", loss, 0)
     if loss.numel() != 1:
         raise ValueError(f"loss has shape {tuple(loss.shape)}; reduce it to a single number first")
-    ledgers = [policy.ledger for _, policy in find_gates(model).values()]
-    result: Tensor = _WithAuxLoss.apply(loss, ledgers)  # type: ignore[no-untyped-call]
+    model = as_one_model(model)
+    # Only a model whose first ledger does not know its place is searched whole, and so checked.
+    first = next((module for module in model.modules() if isinstance(module, Ledger)), None)
+    if first is None or not lies_in(first, model):
+        _find_ledgers(model)
+    result: Tensor = _WithAuxLoss.apply(loss, model)  # type: ignore[no-untyped-call]
     return result
 
 
@@ -50,14 +55,22 @@ def set_aux_loss_scale(model: nn.Module, scale: float | None) -> None:
         policy.ledger.fixed_scale = scale
 
 
+def _find_ledgers(model: nn.Module) -> set[nn.Module]:
+    """Check a model's gates, and tell each of its ledgers where it lies."""
+    find_gates(model)
+    named = {module: name for name, module in model.named_modules() if isinstance(module, Ledger)}
+    for ledger, name in named.items():
+        ledger.path = tuple(name.split("."))
+    return set(named)
+
+
 class _WithAuxLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, loss: Tensor, ledgers: list[Ledger]) -> Tensor:
-        ctx.ledgers = ledgers
+    def forward(ctx: Any, loss: Tensor, model: nn.Module) -> Tensor:
+        ctx.model = model
         return loss.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        numbers = frozenset(ledger.number for ledger in ctx.ledgers)
-        LossScale(ctx, grad.detach().reshape(()), numbers)
+        LossScale(ctx, grad.detach().reshape(()), ctx.model, _find_ledgers)
         return grad, None

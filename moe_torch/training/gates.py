@@ -1,16 +1,13 @@
 """Finding the gates of a model, for all that acts on every one of them."""
 
-import warnings
-
 from torch import Tensor, nn
 
-from moe_torch import internals
 from moe_torch.layers.common.peft_wrappers import unwrapped
 from moe_torch.layers.common.protocols import as_one_model, is_pipeline_stage
 from moe_torch.layers.router.policy import BIAS_NAME, GateOwner, RoutingPolicy, policy_of
-from moe_torch.layers.sparse_mlp import SparseMLP
+from moe_torch.layers.sparse_mlp import SparseMLP, warn_of_gate
 
-# A gate between its parent and its child.
+# A gate comes with the module that holds it, if any does, and with its policy.
 Found = tuple[nn.Module | None, nn.Module, RoutingPolicy]
 
 
@@ -48,7 +45,7 @@ def find_with_parents(model: nn.Module) -> dict[str, Found]:
         if (policy := policy_of(module)) is not None:
             found[name] = (parent, module, policy)
         elif isinstance(module, SparseMLP) and module._policy is None:
-            custom[name or "model"] = internals.unwrapped_by_torch(unwrapped(module.gate))
+            custom[name or "model"] = module.gate
         children = reversed(list(module.named_children()))
         pending += [(f"{name}.{key}" if name else key, child, module) for key, child in children]
     if not found and not is_pipeline_stage(model):
@@ -57,22 +54,10 @@ def find_with_parents(model: nn.Module) -> dict[str, Found]:
             "Router, or convert it with moe_torch.hf.replace_moe_layer"
         )
     for name, gate in custom.items():
-        _warn_of(name, gate)
+        warn_of_gate(name, gate)
     owners = [name.rpartition(".")[0] for name in found]
     # Routers that share a parent keep their own names.
     return {
         owner if owners.count(owner) == 1 else name: entry
         for owner, (name, entry) in zip(owners, found.items(), strict=True)
     }
-
-
-def _warn_of(layer: str, gate: nn.Module) -> None:
-    if policy_of(gate) is not None:
-        return
-    wraps = any(policy_of(module) is not None for module in gate.modules())
-    effect = "see only the Router inside it" if wraps else "leave it out"
-    warnings.warn(
-        f"the gate of {layer} is a {type(gate).__name__}, so losses, statistics, replay, settings "
-        f"and the bias update {effect}; make it a subclass of Router that overrides choose",
-        stacklevel=1,
-    )

@@ -117,10 +117,11 @@ def test_a_side_stream_runs_the_kernels_in_its_own_order():
 
 @pytest.mark.parametrize("candidate", range(5))
 def test_every_tuning_candidate_is_right_and_repeats_under_skew(candidate):
+    from benchmarks.kernel_report import only
     from moe_torch.ops.triton_backend import launch
 
-    def pick(kernel, tiles, *args, **options):
-        run_tiled(kernel, (tiles[candidate % len(tiles)],), *args, **options)
+    def pick(plan, bind):
+        run_tiled(only(plan, plan.tiles[candidate % len(plan.tiles)]), bind)
 
     run_tiled, layer = launch.run_tiled, build(width=640)
     x = tokens(20000) + tokens(1)  # The common part makes some experts hot.

@@ -12,6 +12,7 @@ from triton.backends.nvidia.driver import CudaDriver
 
 from benchmarks import kernel_report as report
 from benchmarks.kernel_report import SHAPES, Shape
+from moe_core import Routing
 from moe_torch.ops import triton_backend
 from moe_torch.ops.selection import select_backend
 from moe_torch.ops.triton_backend import balance, launch, router_product, support, topk
@@ -24,7 +25,7 @@ def meta(*shape, dtype=torch.bfloat16):
 def route(tokens, experts, k, score="softmax", groups=None):
     logits = meta(tokens, experts, dtype=torch.float32)
     bias, mask = (logits[0], meta(tokens, dtype=torch.bool)) if groups else (None, None)
-    routing = topk.top_k(logits, k, score, True, bias, groups, "top2_sum", mask)
+    routing = Routing(*topk.top_k(logits, k, score, True, bias, groups, "top2_sum", mask))
     return logits, mask, routing
 
 
@@ -184,7 +185,7 @@ def obstacle(device, arch=None):
 def without_a_c_compiler():
     """The backend of two calls on a GPU, their warnings, and the error if Triton is demanded."""
     support._driver_fault.cache_clear()
-    x = mock.Mock(device=torch.device("cuda"), dtype=torch.bfloat16)
+    where = torch.device("cuda"), torch.bfloat16
     with (
         tempfile.TemporaryDirectory() as empty,
         mock.patch.dict(os.environ, {"PATH": empty, "TRITON_CACHE_DIR": empty}),
@@ -196,8 +197,8 @@ def without_a_c_compiler():
         os.environ.pop("CC", None)
         warnings.simplefilter("always")
         triton.runtime.driver.set_active(None)
-        backends = [select_backend("auto", x).__name__ for _ in range(2)]
+        backends = [select_backend("auto", *where).__name__ for _ in range(2)]
         try:
-            select_backend("triton", x)
+            select_backend("triton", *where)
         except ValueError as error:
             return backends, [str(warning.message) for warning in caught], str(error)

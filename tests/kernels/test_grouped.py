@@ -8,7 +8,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from moe_torch.ops.triton_backend import grouped_outer, grouped_product, launch, weight_gradients
-from moe_torch.ops.triton_backend.rows import Rows
+from moe_torch.ops.triton_backend.rows import Groups, Rows
 from moe_torch.ops.triton_backend.weight_gradients import outer, schedule
 from tests.kernels.cases import (
     DEVICE,
@@ -80,7 +80,7 @@ def test_each_expert_sums_its_own_rows(
     expected = torch.stack([left.T @ right for left, right in zip(*dense, strict=True)][:-1])
     out = relaid(torch.full_like(expected, torch.nan, dtype=dtype), layout)
     with tiles_of(arch), mock.patch.object(weight_gradients, "_LEAST_PIECE", least_piece):
-        outer(schedule(counts_of(sizes), total, height, width), *sides, out)
+        outer(schedule(Groups(counts_of(sizes), total, out), height, width), *sides, out)
     assert torch.equal(out, expected.to(dtype))
 
 
@@ -89,7 +89,9 @@ def test_each_expert_sums_its_own_rows(
 def test_the_schedule_is_heaviest_first_and_covers_each_row_once(experts, skew, height, seed):
     shares = torch.rand(experts, generator=torch.Generator().manual_seed(seed)) ** skew
     sizes = (shares / shares.sum() * 100_000).long().tolist()
-    plan = schedule(counts_of(sizes), 100_000, 16 * height, 512)
+    plan = schedule(
+        Groups(counts_of(sizes), 100_000, torch.ones(0, device=DEVICE)), 16 * height, 512
+    )
     pieces = [piece for piece in plan.pieces.tolist() if piece[3] >= 0]
     assert [sizes[e] for e, *_ in pieces] == sorted((sizes[e] for e, *_ in pieces), reverse=True)
     for expert, size in enumerate(sizes):
@@ -103,7 +105,9 @@ def test_the_schedule_is_heaviest_first_and_covers_each_row_once(experts, skew, 
 def test_an_expert_with_every_token_is_shared_among_the_processors():
     """At the fine benchmark shape, whose gradient has only 12 tiles for an expert."""
     sizes = [24576] + [1354] * 127
-    pieces = schedule(counts_of(sizes), 196608, 1536, 256).pieces
+    pieces = schedule(
+        Groups(counts_of(sizes), 196608, torch.ones(0, device=DEVICE)), 1536, 256
+    ).pieces
     assert (pieces[:, 2] - pieces[:, 1]).max() <= 196608 * 12 / 132 / 1.5
 
 

@@ -45,7 +45,9 @@ def times(left, right):
 
 # The last row is alone in its expert, so that its tile touches no other.
 COUNTS = integers([LAST, 1], torch.int64)
-GROUPS = Groups(COUNTS, ROWS)
+LIKE = torch.ones(0, dtype=torch.bfloat16, device=DEVICE)
+GROUPS = Groups(COUNTS, ROWS, LIKE)
+ONE_ROW = Groups(COUNTS[1:], 1, LIKE)
 
 
 @pytest.mark.parametrize(("depth", "width"), [(WIDE, NARROW), (NARROW, WIDE)])
@@ -73,9 +75,7 @@ def test_the_epilogues_reach_the_last_row():
 def test_the_last_token_is_gathered_and_combined():
     row, weight, last = small(WIDE), small(1, NARROW, WIDE, seed=1), integers([LAST])
     x, h = ending_in(row), row.new_empty(1, NARROW)
-    products.project_and_activate(
-        Rows(x, last), Projection(weight), Groups(COUNTS[1:], 1), RELU, None, h, None
-    )
+    products.project_and_activate(Rows(x, last), Projection(weight), ONE_ROW, RELU, None, h, None)
     assert torch.equal(h[0], times(weight[0], row))
     with last_programs(WIDE // 512):
         y = slots.combine(x, last.repeat(ROWS, 1), None, torch.empty_like(x))
@@ -86,7 +86,7 @@ def test_the_last_token_is_gathered_and_combined():
 def test_a_weight_gradient_sums_the_last_row(gathered):
     left, right = small(WIDE), small(NARROW, seed=1)
     tokens = integers([LAST]).repeat(ROWS) if gathered else None
-    plan = Schedule(integers([[0, LAST, ROWS, 1]]), 0, 1)
+    plan = Schedule(integers([[0, LAST, ROWS, 1]]), 0, ONE_ROW)
     out = left.new_empty(1, WIDE, NARROW)
     outer(plan, Rows(ending_in(left), tokens), Rows(ending_in(right)), out)
     assert torch.equal(out[0], left[:, None] * right)
@@ -102,7 +102,7 @@ def test_expert_512_of_2048_by_2048_equals_a_plain_matmul():
     weight, rows, matrix = weight[:, :32, :32], rows[:, :32], matrix[:32, :32]
     tokens, h, dh = integers([0, 1]), rows.new_empty(2, 32), rows.new_empty(2, 32)
     products.project_and_activate(
-        Rows(rows, tokens), Projection(weight), Groups(counts, 2), RELU, None, h, None
+        Rows(rows, tokens), Projection(weight), Groups(counts, 2, LIKE), RELU, None, h, None
     )
     assert torch.equal(h, times(rows, matrix.T))
     scales = torch.ones(2, device=DEVICE)
@@ -110,7 +110,7 @@ def test_expert_512_of_2048_by_2048_equals_a_plain_matmul():
         Rows(rows, tokens),
         scales,
         Projection(weight.mT),
-        Groups(counts, 2),
+        Groups(counts, 2, LIKE),
         RELU,
         None,
         h,
@@ -119,5 +119,5 @@ def test_expert_512_of_2048_by_2048_equals_a_plain_matmul():
     assert torch.equal(dh, times(rows, matrix) * (h > 0))
     for pieces in ([[512, 0, 2, 1]], [[512, 0, 1, 2], [512, 1, 2, 0]]):
         weight[512] = 0
-        outer(Schedule(integers(pieces), 2 * len(pieces) - 2, 1), Rows(h), Rows(rows), weight)
+        outer(Schedule(integers(pieces), 2 * len(pieces) - 2, ONE_ROW), Rows(h), Rows(rows), weight)
         assert torch.equal(weight[512], times(h.T, rows))

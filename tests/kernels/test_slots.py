@@ -40,7 +40,8 @@ def test_the_sort_equals_the_cores(tokens, k, experts, spare, most_chunks, seed)
     weights = whole_numbers(tokens, k, dtype=torch.float32)
     with mock.patch.object(slots, "_MOST_CHUNKS", most_chunks):
         forward = slots.sort(wild, experts, rows)
-    backward, scales = slots.unpack(forward.order, forward.counts, weights)
+    tokens, rebuilt, scales = slots.unpack(forward.order, forward.counts, weights)
+    backward = forward._replace(tokens=tokens, inverse=rebuilt)
     for got in (forward, backward):
         for part, expected in zip(
             got, (order[:rows], counts, order[:rows] // k, inverse), strict=True

@@ -8,6 +8,7 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from benchmarks.kernel_report import only
 from moe_torch.ops.triton_backend import grouped_product, launch, settings
 from moe_torch.ops.triton_backend.rows import Groups
 from tests.kernels.cases import DEVICE, TRITON, examples, layouts, relaid, whole_numbers
@@ -24,10 +25,10 @@ def picking(persistent):
     """Take such a candidate at any load, on three processors. Yields the tiles that ran."""
     run_tiled, picked = launch.run_tiled, []
 
-    def pick(kernel, tiles, *args, **options):
-        tile = [tiles[0], *(t for t in tiles if t.persistent == persistent)][-1]
-        picked.extend([tile] * (kernel.__name__ != "outer"))
-        run_tiled(kernel, (tile,), *args, **options)
+    def pick(plan, bind):
+        tile = [plan.tiles[0], *(t for t in plan.tiles if t.persistent == persistent)][-1]
+        picked.extend([tile] * (plan.kernel.__name__ != "outer"))
+        run_tiled(only(plan, tile), bind)
 
     machine = launch.machine(torch.device(DEVICE))._replace(processors=3)
     with (
@@ -81,7 +82,9 @@ def test_the_epilogues_equal_the_reference(persistent, width, gate, transposed, 
 
 
 def test_a_pass_builds_its_table_once_and_wild_counts_stay_inside_the_rows():
-    groups = Groups(torch.tensor([130, -4, 2**40, 7], device=DEVICE), 300)
+    groups = Groups(
+        torch.tensor([130, -4, 2**40, 7], device=DEVICE), 300, torch.ones(0, device=DEVICE)
+    )
     table = groups.table(128)
     assert groups.table(128) is table
     assert table[0, :2].tolist() == [4, 300]

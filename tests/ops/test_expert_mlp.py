@@ -238,21 +238,13 @@ def test_max_rows_bounds_the_filled_slots(target):
 @pytest.mark.parametrize("rank", [0, 2])
 def test_operators_pass_opcheck(target, rank):
     leaves, indices = problem(bias=True, empty=0)
-    layout, tensors = "x weights up.data down.data up.bias down.bias", list(leaves.values())
-    if rank:
-        layout += " up.lora_a up.lora_b"
-        tensors += [torch.randn(5, rank, 10), torch.randn(5, 12, rank)]
-    tensors = [t.float().to(target.device).requires_grad_() for t in tensors]
-    options = (layout, "dense", "dense", 2.0, 1.0, "silu", True, False, 0.0, 0.0, 0.0, False)
-    args = (
-        tensors,
-        indices.to(target.device),
-        None,
-        indices.numel(),
-        True,
-        *options,
-        target.backend,
-    )
+    x, weights, w_in, w_out, b_in, b_out = leaves.values()
+    factors = [torch.randn(5, rank, 10), torch.randn(5, 12, rank)] if rank else [None, None]
+    tensors = [x, weights, w_in, b_in, *factors, None, None, w_out, b_out, *[None] * 4]
+    tensors = [t if t is None else t.float().to(target.device).requires_grad_() for t in tensors]
+    options = ("dense", 2.0, "dense", 1.0, "silu", True, False, 0.0, 0.0, 0.0, False)
+    args = (*tensors, indices.to(target.device), None, indices.numel(), True)
+    args += (*options, target.backend)
     results = torch.library.opcheck(torch.ops.moe_torch.expert_mlp.default, args)
     assert set(results.values()) == {"SUCCESS"}
 

@@ -4,12 +4,13 @@ import math
 import pickle
 import warnings
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
-from moe_torch import SparseMLP, routing_stats, set_aux_loss_scale, with_aux_loss
+from moe_torch import SparseMLP, internals, routing_stats, set_aux_loss_scale, with_aux_loss
 from tests.layers.toys import MAIN_MODES, MODES, checkpointed, router_gradient, tokens, toy
 
 
@@ -253,3 +254,52 @@ def test_bad_input_is_named():
         with_aux_loss(torch.ones(2), toy())
     with pytest.raises(ValueError, match=r"sequence.*batch"):
         toy(balance_scope="sequence")(tokens(1))
+
+
+def test_a_deep_model_costs_no_walk_over_its_modules_or_its_graph():
+    pytest.importorskip("transformers")
+    from benchmarks.host_calls import deep_model
+
+    model, batch = deep_model(48)
+    with_aux_loss(model(**batch).loss, model).backward()
+    loss, nodes, visited = model(**batch).loss, set(), []
+    pending = [loss.grad_fn]
+    while pending:
+        fresh = {node for node, _ in pending.pop().next_functions if node is not None} - nodes
+        nodes, pending = nodes | fresh, pending + list(fresh)
+    walk = nn.Module.named_modules
+
+    def named_modules(module, *args, **kwargs):
+        visited.append(module)
+        return walk(module, *args, **kwargs)
+
+    with (
+        mock.patch.object(internals, "earlier_nodes", wraps=internals.earlier_nodes) as expand,
+        mock.patch.object(nn.Module, "named_modules", named_modules),
+        warnings.catch_warnings(action="error"),  # A loss that is not trained would warn.
+    ):
+        with_aux_loss(loss, model).backward()
+    assert 48 <= expand.call_count < len(nodes) / 10
+    assert len(visited) < 30 < len(list(model.modules())) / 20
+
+
+def test_a_layer_that_joins_or_leaves_a_model_between_steps_is_followed():
+    first, second, model = toy(), toy(), nn.Sequential()
+    for members in ([first], [first, second], [second, first], [second], [first]):
+        while len(model):
+            del model[0]
+        model.extend(members)
+        for layer in (first, second):
+            layer.zero_grad()
+        with warnings.catch_warnings(action="ignore"):
+            with_aux_loss(0 * (first(tokens(1)) + second(tokens(1))).sum(), model).backward()
+        assert [any(router_gradient(each)) for each in (first, second)] == [
+            each in members for each in (first, second)
+        ]
+
+
+def test_a_gate_that_is_replaced_after_the_first_step_still_gets_its_warning():
+    layer = toy()
+    with_aux_loss(layer(tokens(1)).sum(), layer).backward()
+    with pytest.warns(UserWarning, match="is a Sequential, so losses"):
+        layer.gate = nn.Sequential(layer.gate)

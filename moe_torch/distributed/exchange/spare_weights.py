@@ -14,7 +14,7 @@ from torch.autograd.function import once_differentiable
 from moe_core import Routing
 from moe_torch import internals
 from moe_torch.ops.mlp import run_experts
-from moe_torch.ops.projection import Projection, put_together, take_apart
+from moe_torch.ops.projection import Projection, flatten, unflatten
 from moe_torch.ops.spec import Spec
 
 Pair = tuple[Projection, Projection]
@@ -48,15 +48,15 @@ class LoanedExperts:
         spec: Spec,
         rows: int | None,
     ) -> Tensor:
-        (weights, indices), held, tensors = routing, self._held, _tensors(up, down)
+        (weights, indices), held, (tensors, forms) = routing, self._held, flatten(up, down)
         if self._own is None:
             link, *own = _Lend.apply(self._transfer, *tensors)  # type: ignore[no-untyped-call]
-            self._own = _projections(own, up, down)
+            self._own = unflatten(own, forms)
         local = Routing(weights, indices.masked_fill(indices >= held, -1))
         y = run_experts(x, local, *self._own, spec, rows)
         if self._borrowed is None:
             y, *borrowed = _Borrow.apply(self._transfer, y, link)  # type: ignore[no-untyped-call]
-            self._borrowed = _projections(borrowed, up, down)
+            self._borrowed = unflatten(borrowed, forms)
         if not self.count:
             return y
         numbers = torch.tensor([-1, *self._arrivals], device=indices.device)
@@ -64,18 +64,6 @@ class LoanedExperts:
         return y + run_experts(
             x, spares, *self._borrowed, spec, min(self._slots, rows or self._slots)
         )
-
-
-def _tensors(*projections: Projection) -> list[Tensor | None]:
-    return [t for p in projections for t in (*take_apart(p.data)[:3], *p[1:4])]
-
-
-def _projections(tensors: Sequence[Any], up: Projection, down: Projection) -> Pair:
-    def rebuilt(like: Projection, own: Sequence[Any]) -> Projection:
-        data = put_together(own[0], own[1], own[2], take_apart(like.data)[3])
-        return Projection(data, own[3], own[4], own[5], like.lora_scale)
-
-    return rebuilt(up, tensors[:6]), rebuilt(down, tensors[6:])
 
 
 class _Transfer:
@@ -152,7 +140,7 @@ class _Borrow(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         # A checkpoint repeats its collectives at this read, if the borrowed experts made none.
         (link,) = ctx.saved_tensors
-        if not (ctx.needs_input_grad[2] and internals.wanted_gradients(ctx)[1]):
+        if not internals.wanted_gradients(ctx)[2]:
             return None, dy, None
         stacks = [
             form and (dy.new_zeros(form[0], dtype=form[1]) if grad is None else grad)

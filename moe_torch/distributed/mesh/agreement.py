@@ -6,6 +6,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from moe_torch.distributed.mesh.gloo import pause_at_exit_for
+
 _KINDS = (FileNotFoundError, OSError, TypeError, ValueError, RuntimeError)
 
 
@@ -13,6 +15,7 @@ def gather(value: Any, group: dist.ProcessGroup | None) -> list[Any]:
     """Every rank's ``value``. No group means a lone process."""
     if group is None:
         return [value]
+    pause_at_exit_for(group)
     values = [value] * group.size()
     dist.all_gather_object(values, value, group=group)
     return values

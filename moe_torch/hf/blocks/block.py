@@ -230,6 +230,8 @@ class ConvertedBlock(SparseMLP, GateOwner, internals.CastAwareModule):
             raise ValueError("a converted block takes no DTensor; pass hidden_states.to_local()")
         if not torch.compiler.is_compiling():
             self._follow_assignments()
+        elif any(name in unwrapped(self._router).__dict__ for name in _ASSIGNABLE):
+            _follow_outside_the_graph(self)
         if delivered is None or mask is not None:
             return mask, sequence_ids
         delivered = delivered.to(x.device)
@@ -301,6 +303,12 @@ class ConvertedBlock(SparseMLP, GateOwner, internals.CastAwareModule):
         self._link_policy()
         moving = self._policy.rules.has_bias
         return keeping_fp32(cast, self._selection_bias() if moving else None)
+
+
+_follow_outside_the_graph = torch.compiler.disable(
+    ConvertedBlock._follow_assignments,
+    reason="a setting was assigned to a converted router; call moe_torch.configure_routers instead",
+)
 
 
 def _plain_class(mlp: nn.Module) -> type[nn.Module] | None:

@@ -7,7 +7,12 @@ from torch import Tensor, nn
 
 from moe_torch.hf import private_api
 from moe_torch.hf.blocks.copies import empty_copy
-from moe_torch.hf.interface.experts_layout import gating_of, layout_of, projections_of
+from moe_torch.hf.interface.experts_layout import (
+    gating_of,
+    layout_of,
+    projections_of,
+    uses_interface,
+)
 from moe_torch.layers.experts.mlp import MLPExperts
 from moe_torch.ops.activations import WholeActivation
 
@@ -47,9 +52,10 @@ def share_experts(native: Any) -> MLPExperts:
     for name, child in native.named_children():
         if has_tensors(child):
             experts.add_module(name, child)
-    if getattr(native, "has_post_expert_norm", False):
+    if private_api.has_output_norm(native):
         experts._epilogue = partial(private_api.normalize_outputs, weightless)
-    vars(experts)["is_transposed"] = getattr(native, "is_transposed", False)  # PEFT reads it.
+    # PEFT reads this flag, which experts outside the interface do not have.
+    vars(experts)["is_transposed"] = uses_interface(native) and layout.transposed
     private_api.copy_initialized(native, experts)
     return experts.train(native.training)
 

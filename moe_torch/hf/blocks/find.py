@@ -95,7 +95,7 @@ def _check_experts(name: str, block: nn.Module, experts: nn.Module) -> None:
 def _obstacle(module: nn.Module) -> str | None:
     """What would be lost with a module that conversion discards."""
     placement = private_api.placement_hook(module)
-    if any(getattr(hook, "offload", False) for hook in getattr(placement, "hooks", [placement])):
+    if private_api.offloads(placement):
         return "is offloaded"
     if "forward" in vars(module) and placement is None:
         return "has a replaced forward"

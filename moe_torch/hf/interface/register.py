@@ -38,6 +38,7 @@ def register() -> None:
     """
     from transformers.integrations.moe import ExpertsInterface
 
+    private_api.try_experts()
     ExpertsInterface.register("moe_torch", experts_forward)
     if importlib.util.find_spec("transformers.distributed.expert_parallel") is not None:
         from transformers.distributed import expert_parallel
@@ -68,6 +69,6 @@ def experts_forward(
 def _spec(module: Any) -> Spec:
     """A gate that we do not know, and a norm, stay the module's own."""
     gating = gating_of(module) or (WholeActivation(private_api.gate_function(module)), False)
-    normed = getattr(module, "has_post_expert_norm", False)
+    normed = private_api.has_output_norm(module)
     epilogue = partial(private_api.normalize_outputs, module) if normed else None
     return Spec(gating[0], module.has_gate, gating[1], epilogue=epilogue)

@@ -95,6 +95,14 @@ def accelerate_where_needed(model: nn.Module) -> None:
             peft_internals.accelerate(layer)
 
 
+def try_peft() -> None:
+    """Require the wrappers that we look through, if PEFT can have made any."""
+    if sys.modules.get("peft") is not None:
+        from moe_torch.hf.peft import peft_internals
+
+        peft_internals.try_wrappers()
+
+
 def peft_layers(model: nn.Module) -> dict[str, Any]:
     """The modules that PEFT has put around others, by name."""
     if sys.modules.get("peft") is None:  # Then it made none, and need not be installed.

@@ -39,4 +39,4 @@ def peft_swaps_factors(experts: Any) -> bool:
 
     Its A then lies on the output's side.
     """
-    return is_transposed(experts) != bool(getattr(experts, "is_transposed", False))
+    return is_transposed(experts) != bool(vars(experts).get("is_transposed"))

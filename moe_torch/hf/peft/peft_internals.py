@@ -6,16 +6,19 @@
 import re
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import peft
+import torch
 from peft.tuners.lora import layer as lora
 from peft.tuners.tuners_utils import BaseTunerLayer
-from peft.utils.other import AuxiliaryTrainingWrapper
+from peft.utils.other import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
 from torch import Tensor, nn
 
 from moe_torch import internals
 from moe_torch.hf.peft.low_rank import low_rank_side, peft_swaps_factors
+from moe_torch.internals.trial import has, mentions, trial
 from moe_torch.layers.experts.factors import Factors
 from moe_torch.layers.experts.mlp import MLPExperts
 from moe_torch.layers.experts.quantize import EXPANDED, expand
@@ -34,6 +37,7 @@ class ParamWrapper(lora.ParamWrapper):
         side = low_rank_side(self.get_base_layer(), self.parameter_name)
         if side is None or self.disable_adapters or self.merged or kwargs.get("adapter_names"):
             return super().forward(x, *args, **kwargs)
+        _factors_are_tried()
         own = [self._factors(side, name) for name in self.active_adapters if name in self.lora_A]
         # The wrapper of the other projection may come next, and adds to them.
         kwargs["_lora"] = (*kwargs.get("_lora", ()), *own)
@@ -69,6 +73,53 @@ class ParamWrapper(lora.ParamWrapper):
         return Factors(side, a, b, self.scaling[name])
 
 
+@trial("peft", "routers and experts inside its wrappers")
+def try_wrappers() -> bool:
+    switches = ("active_adapters", "disable_adapters")
+    return (
+        has(BaseTunerLayer, *switches, "merged", "get_base_layer", "adapter_layer_names")
+        and has(ModulesToSaveWrapper, *switches, "adapter_layer_names")
+        and mentions(BaseTunerLayer.get_base_layer, "base_layer")
+        and mentions(AuxiliaryTrainingWrapper, "original_module")
+        and mentions(ModulesToSaveWrapper, "modules_to_save")
+        and mentions(lora.ParamWrapper, "parameter_name", "num_experts", "adapter_names")
+        and mentions(lora.ParamWrapper, "lora_A", "lora_B", "scaling")
+        and mentions(peft.PeftModel, "prompt_encoder")
+    )
+
+
+@trial("peft", "its LoRA on the experts")
+def try_factors() -> bool:
+    """The factors that we read must give the update that PEFT's own forward adds."""
+
+    class Stack(nn.Module):
+        def __init__(self, transposed: bool) -> None:
+            super().__init__()
+            self.is_transposed = transposed
+            self.stack = nn.Parameter(torch.zeros(2, 3, 5, dtype=torch.float32, device="cpu"))
+
+        def forward(self, x: Tensor) -> Tensor:
+            return self.stack.mT + x if self.is_transposed else self.stack + x
+
+    options: dict[str, Any] = {"r": 4, "lora_alpha": 12, "init_lora_weights": False}
+    for transposed in (False, True):
+        config = peft.LoraConfig(target_modules=[], target_parameters=["0.stack"], **options)
+        with torch.random.fork_rng(devices=[]):
+            model = peft.inject_adapter_in_model(config, nn.Sequential(Stack(transposed)))
+        layer: Any = model.get_submodule("0")
+        _, a, b, scale = ParamWrapper._factors(layer, "in", "default")
+        if not torch.allclose(layer(a.new_zeros(())), scale * b @ a, atol=0.05):
+            return False
+    return True
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _factors_are_tried() -> bool:
+    """This waits for a forward, as PEFT may be building on the meta device as it wraps experts."""
+    try_factors()
+    return True
+
+
 def check_version() -> None:
     """Earlier versions exchange A and B for some experts, which a square weight would not show."""
     if tuple(map(int, re.findall(r"\d+", peft.__version__)[:3])) < (0, 19, 1):
@@ -77,6 +128,7 @@ def check_version() -> None:
 
 def tuner_layers(model: nn.Module) -> dict[str, Any]:
     """The modules that PEFT has put around others, by name. Each has its switches."""
+    try_wrappers()
     kinds = (BaseTunerLayer, AuxiliaryTrainingWrapper)
     return {name: module for name, module in model.named_modules() if isinstance(module, kinds)}
 
@@ -100,7 +152,7 @@ def can_accelerate(layer: Any) -> bool:
 def is_on(layer: Any, names: Sequence[str]) -> bool:
     """Whether one of these adapters is active and enabled."""
     # While a call has adapter_names=, a hook on each layer holds them.
-    hooks = (getattr(hook, "keywords", {}) for hook in internals.hooks_of(layer))
+    hooks = (hook.keywords for hook in internals.hooks_of(layer) if isinstance(hook, partial))
     by_row = next((given["adapter_names"] for given in hooks if "adapter_names" in given), None)
     if by_row is None:
         return not layer.disable_adapters and any(name in layer.active_adapters for name in names)

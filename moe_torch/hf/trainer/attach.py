@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from moe_core import scale_gradient
+from moe_torch.distributed.mesh.gloo import pause_at_exit_for
 from moe_torch.hf.adapters.files import (
     EXPERTS_FOLDER,
     fits_one_adapter,
@@ -21,7 +23,7 @@ from moe_torch.hf.adapters.peft_files import load_skipped_adapter
 from moe_torch.hf.interface.experts_layout import uses_interface
 from moe_torch.hf.peft.accelerate import accelerate_experts
 from moe_torch.hf.saving import check_stock_routing, read_tensors, write_model, write_tensors
-from moe_torch.hf.trainer import parallel
+from moe_torch.hf.trainer import parallel, private_api
 from moe_torch.hf.trainer.parallel import is_parallel
 from moe_torch.layers.experts.lora import FROZEN, LowRankAdapter
 from moe_torch.layers.router.policy import BIAS_NAME, policy_of
@@ -59,10 +61,11 @@ def attach(trainer: Trainer, *, per_layer: bool = False) -> Trainer:
 
     if not isinstance(trainer, transformers.Trainer):
         raise TypeError(f"trainer must be a transformers.Trainer, got {type(trainer).__name__}")
+    private_api.check_private_parts(trainer)
     _check(trainer)
     parallel.check(trainer)
     _prepare(trainer)
-    if isinstance(existing := getattr(trainer, "_moe_torch", None), _Attachment):
+    if isinstance(existing := vars(trainer).get("_moe_torch"), _Attachment):
         existing.per_layer = per_layer
         return trainer
     attachment = _Attachment(trainer, per_layer)
@@ -83,12 +86,13 @@ def attach(trainer: Trainer, *, per_layer: bool = False) -> Trainer:
                 attachment.trainer.model_wrapped = model
 
     trainer.add_callback(RoutingCallback())
-    # Callbacks see neither the loss nor the loading of a checkpoint, so methods are wrapped.
-    for name in ("compute_loss", "log", "save_model", "_load_from_checkpoint", "_load_best_model"):
+    for name in private_api.METHODS:
         setattr(trainer, name, partial(getattr(attachment, name), getattr(trainer, name)))
     accelerator = trainer.accelerator
     accelerator.backward = partial(attachment.backward, accelerator.backward)
     parallel.drive(trainer)
+    if dist.is_available() and dist.is_initialized():
+        pause_at_exit_for(dist.group.WORLD)  # type: ignore[arg-type]
     vars(trainer)["_moe_torch"] = attachment
     return trainer
 
@@ -107,10 +111,10 @@ class _Attachment:
         return inner(model, inputs, *args, **kwargs)
 
     def backward(self, inner: Callable[..., None], loss: Tensor, **kwargs: Any) -> None:
-        if not _rules(self.trainer.model):
+        if not _has_routers(self.trainer.model):
             return inner(loss, **kwargs)
         # Here the loss is already a microbatch's share, however the trainer came by that.
-        steps = getattr(self.trainer, "current_gradient_accumulation_steps", 1)
+        steps = private_api.accumulation_steps(self.trainer)
         whole = with_aux_loss(scale_gradient(loss, steps), self.trainer.model)
         inner(scale_gradient(whole, 1 / steps), **kwargs)
 
@@ -227,8 +231,13 @@ def _prepare(trainer: Any) -> None:
     if vars(trainer).get("_moe_torch_accelerated") is not model:  # Or it would warn again.
         vars(trainer)["_moe_torch_accelerated"] = model
         accelerate_experts(model)
-    if _is_balanced(model) and getattr(trainer, "aux_loss_enabled", False):
-        trainer.aux_loss_enabled, trainer.router_aux_loss_coef = False, 0.0  # TRL's balance loss.
+    if _is_balanced(model):
+        private_api.switch_off_trl_balance_loss(trainer)
+
+
+def _has_routers(model: nn.Module) -> bool:
+    """This stops at the first router, as each microbatch asks."""
+    return any(policy_of(module) is not None for module in model.modules())
 
 
 def _rules(model: nn.Module) -> list[Rules]:
@@ -243,7 +252,9 @@ def _is_balanced(model: nn.Module) -> bool:
 
 
 def _has_own_loss(model: nn.Module) -> bool:
-    return bool(getattr(getattr(model, "config", None), "output_router_logits", False))
+    """Only some families' configurations have this public setting, and a plain module has none."""
+    config = model.config if hasattr(model, "config") else None
+    return hasattr(config, "output_router_logits") and bool(config.output_router_logits)  # type: ignore[union-attr]
 
 
 def _saves_adapters(model: nn.Module) -> bool:
@@ -280,10 +291,7 @@ def _check(trainer: Any) -> None:
             "layers' own, and they have none; pass balance_coef or bias_rate to "
             "replace_moe_layer, or set config.output_router_logits = False"
         )
-    # DPO, GRPO and their kin take the model without its adapters for their reference.
-    has_reference = getattr(trainer, "beta", 0) and getattr(trainer, "ref_model", model) is None
-    has_reference = has_reference and not getattr(trainer.args, "precompute_ref_log_probs", False)
-    if has_reference and any(rules.bias_rate for rules in _rules(model)):
+    if private_api.is_own_reference(trainer) and any(rules.bias_rate for rules in _rules(model)):
         raise ValueError(
             "bias_rate would also move the routing of this trainer's reference model, which shares "
             "the routers; balance with balance_coef instead"

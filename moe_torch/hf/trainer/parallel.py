@@ -18,12 +18,13 @@ from moe_torch.distributed.mesh.agreement import together
 from moe_torch.distributed.mesh.sharding import layout_of, sharded_experts
 from moe_torch.distributed.mesh.sync import reshard, state_of
 from moe_torch.hf.adapters.files import has_peft_adapter
+from moe_torch.hf.trainer import private_api
 from moe_torch.layers.common.init import is_dtensor
 from moe_torch.layers.experts.lora import LowRankAdapter
 
-FOLDER = "moe_torch_checkpoint"  # In each of the trainer's checkpoints.
+FOLDER = "moe_torch_checkpoint"  # It lies in each of the trainer's checkpoints.
 
-# Those whose state has one number for each weight, and so can be sharded and resharded.
+# These optimizers' state has one number for each weight, and so can be sharded and resharded.
 _OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop")
 # Arguments of transformers' and TRL's trainers, and why each must be off.
 _REFUSED = {
@@ -46,16 +47,15 @@ def drive(trainer: Any) -> None:
     """Wrap the trainer's and its accelerator's methods. They act only on a parallelized model."""
     methods, accelerator = _Methods(trainer), trainer.accelerator
     for owner, names in (
-        (accelerator, ("prepare_model", "unwrap_model", "clip_grad_norm_")),
-        (trainer, ("_has_mixed_mesh_grads", "_save_optimizer_and_scheduler")),
-        (trainer, ("_load_optimizer_and_scheduler",)),
+        (accelerator, private_api.ACCELERATOR_METHODS),
+        (trainer, private_api.PARALLEL_METHODS),
     ):
-        for name in (name for name in names if hasattr(owner, name)):
+        for name in names:
             setattr(owner, name, partial(getattr(methods, name), getattr(owner, name)))
 
 
 class _Methods:
-    """Each is called with the one that it wraps."""
+    """Each method is called with the one that it wraps."""
 
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
@@ -93,7 +93,8 @@ class _Methods:
         return not is_parallel(self.trainer.model) and inner(model)
 
     def _save_optimizer_and_scheduler(self, inner: Callable[..., None], output_dir: str) -> None:
-        if not is_parallel(self.trainer.model):  # Or they were saved with the model.
+        # A parallelized model's optimizer and scheduler were saved with its weights.
+        if not is_parallel(self.trainer.model):
             inner(output_dir)
 
     def _load_optimizer_and_scheduler(self, inner: Callable[..., None], folder: str | None) -> None:
@@ -206,13 +207,13 @@ def _generate_in_step(model: Any) -> None:
 def _check_arguments(trainer: Any) -> None:
     arguments = trainer.args
     for name, reason in _REFUSED.items():
-        if getattr(arguments, name, False):
+        if vars(arguments).get(name):  # Each trainer has only some of these.
             raise ValueError(f"{name} does not work with a parallelized model, as {reason}")
     if trainer.model_init is not None:
         raise ValueError("model_init does not work with a parallelized model; pass model")
     if not trainer.accelerator.even_batches:
         raise ValueError("every rank must run every batch; leave even_batches on")
-    config = getattr(trainer.accelerator, "parallelism_config", None)
+    config = trainer.accelerator.parallelism_config
     if config is not None and config.non_data_parallel_size > 1:
         raise ValueError("parallelize has laid out the ranks; leave parallelism_config out")
 

@@ -18,6 +18,8 @@ Value = TypeVar("Value")
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def as_in_first_run(key: Hashable, make: Callable[[], Value]) -> Value:
     """Return ``make()``; in a checkpoint's recomputation, what that gave in its forward."""
+    if not internals.may_be_checkpointed():
+        return make()
     run = internals.recomputation()
     earlier = () if run is None else internals.notes_of(run.owner).get(key, ())
     position = 0 if run is None else _next_position(run, key)

@@ -1,19 +1,25 @@
 """Seeing through the modules that PEFT puts around a router or experts, without importing it."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
 from moe_torch import internals
 
+# PEFT's wrappers hold the module that they wrap under one of these names.
+_WRAPPED = frozenset(("base_layer", "original_module"))
+
 
 def unwrapped(module: nn.Module) -> nn.Module:
     """The module that does the work now: under any adapters, the copy that is switched on."""
+    if not internals.has_child(module, _WRAPPED):
+        return module
     if (base := internals.child(module, "base_layer")) is not None:
         return unwrapped(base)
-    if (original := internals.child(module, "original_module")) is None:
-        return module
-    copies, active = _copies(module), list(getattr(module, "active_adapters", ()))
-    is_on = active and not module.disable_adapters and all(name in copies for name in active)
-    return unwrapped(copies[active[0]] if is_on else original)
+    wrapper: Any = module
+    copies, active = _copies(module), list(wrapper.active_adapters)
+    is_on = active and not wrapper.disable_adapters and all(name in copies for name in active)
+    return unwrapped(copies[active[0]] if is_on else wrapper.original_module)
 
 
 def variants(module: nn.Module) -> list[nn.Module]:

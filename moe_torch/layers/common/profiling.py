@@ -24,7 +24,8 @@ def stage(name: str) -> Callable[[Callable[Arguments, Result]], Callable[Argumen
     def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         @functools.wraps(function)
         def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-            if torch.compiler.is_compiling() or not internals.is_profiling():
+            is_unseen = torch.compiler.is_dynamo_compiling() or not internals.is_profiling()
+            if is_unseen or torch.compiler.is_compiling():
                 return function(*args, **kwargs)
             return _profiled(name, functools.partial(function, **kwargs), args)
 
@@ -36,7 +37,7 @@ def stage(name: str) -> Callable[[Callable[Arguments, Result]], Callable[Argumen
 def _profiled(name: str, function: Callable[..., Result], args: tuple[Any, ...]) -> Result:
     with record_function(f"moe.{name}"):
         result = function(*args)
-    # Hooks, and not extra operations, so that the graph is the same with and without a profiler.
+    # Hooks add no operation, so the graph is the same with and without a profiler.
     seen = set(_nodes(args))
     pending = list(_nodes(result))
     while pending:

@@ -77,6 +77,8 @@ class MLPExperts(internals.CastAwareModule):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
+        internals.try_modules()
+        internals.try_operators()
         check_sizes(
             init_std,
             num_experts=num_experts,
@@ -139,7 +141,8 @@ class MLPExperts(internals.CastAwareModule):
         """Run ``x[..., H]`` through the experts that ``routing`` names, in local numbers."""
         storage, recompute = self.storage, self._recompute
         up, down = storage.projections(self, _lora)
-        check_projections(x, up, down, self.gated, storage.names, storage.prefetcher is not None)
+        offloaded = storage.prefetcher is not None
+        check_projections(x, up, down, self.gated, storage.names, offloaded)
         if storage.precision is not None:
             storage.check_fp8(self, "this layer")
         if recompute.mode is not None or _loans is not None:
@@ -155,6 +158,7 @@ class MLPExperts(internals.CastAwareModule):
             self.backend,
             self._epilogue,
             storage.precision == "fp8",
+            offloaded,
         )
         if _loans is None:
             y = run_experts(x, routing, up, down, spec, max_rows)

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from moe_core import checks
+from moe_torch import internals
 from moe_torch.layers.common import handles
 from moe_torch.layers.common.first_run import as_in_first_run
 from moe_torch.layers.ledger.ledger import Ledger, Tally
@@ -30,7 +32,7 @@ class Losses(NamedTuple):
 
 
 class Measures(NamedTuple):
-    """The fields of a ``Tally``; without ``slots`` for a forward without gradients."""
+    """The fields of a ``Tally``. A forward without gradients has no ``slots``."""
 
     slots: Tensor | None = None
     losses: Tensor | None = None
@@ -53,7 +55,7 @@ def settings_of_first_run(
 ) -> tuple[Tensor, Tensor]:
     """In a compiled graph, a copy of ``Rules.as_tensors``: in a recomputation, the forward's.
 
-    Also a zero to add to the routing weights. Without it the compiler moves this into backward.
+    The second result is a zero for the routing weights, which keeps this call out of backward.
     """
     result: tuple[Tensor, Tensor] = _settings_op(settings, ledger.key, logits.detach())
     return result
@@ -84,20 +86,33 @@ def account_in_forward(weights: Tensor, ledger: Ledger, measures: Measures) -> T
 
 def count_with(y: Tensor, weights: Tensor) -> None:
     """Count also in a pass that reaches ``y`` but not the router, as for the experts alone."""
-    if torch.compiler.is_compiling() or y.grad_fn is None:  # A graph runs its whole backward.
+    # A compiled graph always runs its whole backward.
+    if torch.compiler.is_compiling() or y.grad_fn is None:
         return
     node: Any = weights.grad_fn
     if isinstance(tally := getattr(node, "tally", None), Tally):
         ledger = node.ledger
-        y.grad_fn.register_prehook(lambda _: ledger.count_in_backward(tally))
+        y.grad_fn.register_prehook(lambda _: _count(ledger, tally))
 
 
+_count = torch.compiler.disable(Ledger.count_in_backward)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _differentiate(
-    ledger: Ledger, tally: Tally, has_loss: bool, probs: Tensor | None, weight: Tensor | None
+    ledger: Ledger,
+    tally: Tally,
+    has_loss: bool,
+    probs: Tensor | None,
+    weight: Tensor | None,
+    node: Node | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The losses' scale, and the gradient of the global one's weighted P."""
+    """The losses' scale, and the gradient of the global one's weighted P.
+
+    ``node`` is the ledger's own, which a compiled graph does not have.
+    """
     ledger.count_in_backward(tally)
-    scale = ledger.loss_scale(tally.losses) if has_loss else tally.losses.new_zeros(())
+    scale = ledger.loss_scale(tally.losses, node) if has_loss else tally.losses.new_zeros(())
     if probs is None or weight is None:
         return scale, scale.new_empty(0)
     return scale, scale * ledger.global_slope(tally, probs, weight)
@@ -111,15 +126,15 @@ class _Account(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weights: Tensor, local: Tensor | None, *rest: Any) -> Tensor:
         _, ctx.probs, ctx.weight, ctx.ledger, *measures = rest
-        # Not saved tensors: the output's hook reads the tally, and none needs a recomputation.
-        ctx.tally = Tally(*measures)
+        # These are not saved tensors, as the output's hook reads them and must not recompute.
+        ctx.tally = Tally(*measures, is_remade=internals.in_backward())  # type: ignore[misc]
         ctx.has_local, ctx.has_global = local is not None, ctx.probs is not None
         return weights.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         has_loss = ctx.has_local or ctx.has_global
-        found = _differentiate(ctx.ledger, ctx.tally, has_loss, ctx.probs, ctx.weight)
+        found = _differentiate(ctx.ledger, ctx.tally, has_loss, ctx.probs, ctx.weight, ctx)
         return _gradients(ctx, grad, *found)
 
     @staticmethod
@@ -188,8 +203,9 @@ def _backward_op(
 ) -> tuple[Tensor, Tensor, Tensor]:
     if (ledger := handles.find(key)) is None:
         return grad.clone(), *_no_losses(values, probs)
-    tally = Tally(slots, values, histogram, names)
-    return grad.clone(), *_differentiate(ledger, tally, has_loss, probs, weight)
+    tally = Tally(slots, values, histogram, names, is_remade=True)
+    scale, slope = _differentiate(ledger, tally, has_loss, probs, weight)
+    return grad.clone(), scale, slope
 
 
 def _no_losses(values: Tensor, probs: Tensor | None) -> tuple[Tensor, Tensor]:

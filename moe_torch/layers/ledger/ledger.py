@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 
 from moe_core.balance import shares
 from moe_core.quantiles import BINS
@@ -34,9 +35,11 @@ class Tally:
     """What one forward adds to a ``Ledger``."""
 
     slots: Tensor
-    losses: Tensor  # For ``Ledger.losses``, and then one for each of the names.
+    losses: Tensor  # Three are for ``Ledger.losses``, and then one is for each of the names.
     histogram: Tensor | None = None
-    names: str = ""  # Separated by spaces, as an operator takes no list of strings.
+    names: str = ""  # They are separated by spaces, as an operator takes no list of strings.
+    # A reentrant checkpoint and a compiled graph make a forward's tally anew in each backward pass.
+    is_remade: bool = False
     counted: bool = False
 
 
@@ -51,10 +54,13 @@ class Ledger(internals.CastAwareModule):
         fixed_scale: Multiplies the auxiliary losses where no ``with_aux_loss`` does.
         numbering: A digest of how the experts have been renumbered; 0 if they have not.
         number: Unique among ledgers. ``key`` holds it as a tensor.
+        path: The children that last led to it from a model, which spares a search of that model.
     """
 
     def __init__(self, num_experts: int, gate: nn.Module, device: torch.types.Device) -> None:
         super().__init__()
+        internals.try_modules()
+        internals.try_operators()
         self.counts = torch.zeros(len(Window), num_experts, dtype=torch.int64, device="cpu")
         self.losses = torch.zeros(3, dtype=torch.float64, device="cpu")
         self.named_losses: dict[str, Tensor] = {}
@@ -64,10 +70,11 @@ class Ledger(internals.CastAwareModule):
         self.dispatcher: Dispatcher = LocalDispatcher()
         self._step = StepCounts(num_experts, gate)
         self._warned = False
-        # Forwards under a checkpoint of unknown kind that are yet to be recomputed, and whether
-        # update_bias has run while there were any.
+        # These count the forwards that a checkpoint of unknown kind is yet to recompute, and tell
+        # whether update_bias has run while there were any.
         self._unseen, self._unseen_are_stale = 0, False
         self.number, self.key = handles.register(self)
+        self.path: tuple[str, ...] = ()
         self._move(torch.empty(0, device=device).device)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -144,19 +151,18 @@ class Ledger(internals.CastAwareModule):
             state[0] = True
             self._add(tally)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def count_in_backward(self, tally: Tally) -> None:
         """Count a forward, unless an earlier pass has."""
         if not tally.counted:
             tally.counted = True
-            if not (notes := backward_notes((self.number, "backward"))):
+            notes = backward_notes((self.number, "backward")) if tally.is_remade else {}
+            if not notes:
                 notes["counted"] = True
                 self._add(tally)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def loss_scale(self, like: Tensor) -> Tensor:
+    def loss_scale(self, like: Tensor, node: Node | None) -> Tensor:
         """In backward, what the auxiliary losses of the running forward are multiplied by."""
-        if (scale := running_scale(self.number)) is not None:
+        if (scale := running_scale(self, node)) is not None:
             return scale.to(like, copy=True)
         if self.fixed_scale is None and not self._warned and self._is_microbatch():
             self._warned = True
@@ -169,7 +175,6 @@ class Ledger(internals.CastAwareModule):
             )
         return like.new_full((), self.fixed_scale or 0.0)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def global_slope(self, tally: Tally, probs: Tensor, router_weight: Tensor) -> Tensor:
         """In backward, the gradient of ``probs`` in the balance loss of this step's counts."""
         if not self._is_microbatch():
@@ -194,7 +199,7 @@ class Ledger(internals.CastAwareModule):
             self.named_losses[name] = _sum(self.named_losses.get(name), entry)
 
     def _is_microbatch(self) -> bool:
-        """And not the pass on which a pipeline schedule finds its shapes."""
+        """False only in the pass on which a pipeline schedule finds its shapes."""
         if (pipeline := internals.running_pipeline()) is None:
             return True
         if isinstance(self.dispatcher, LocalDispatcher):
@@ -206,16 +211,16 @@ class Ledger(internals.CastAwareModule):
             return
         self._move(tally.slots.device)  # No hook shows load_state_dict(assign=True).
         self.counts.add_(tally.slots)
-        own, *named = tally.losses.split([3, *[1] * len(names := tally.names.split())])
-        self.losses.add_(own)
-        for name, value in zip(names, named, strict=True):
+        self.losses.add_(tally.losses[:3] if tally.names else tally.losses)
+        for position, name in enumerate(tally.names.split(), 3):
+            value = tally.losses[position : position + 1]
             entry = torch.cat([value, torch.ones_like(value)]).to(self.losses)
             self.named_losses[name] = _sum(self.named_losses.get(name), entry)
         if tally.histogram is not None:
             self.histogram = _sum(self.histogram, tally.histogram)
 
     def _intercept_cast(self, cast: internals.Cast) -> internals.Cast:
-        # Follow the module's device, but neither its dtype nor to_empty's garbage.
+        # The counts follow the module's device, but neither its dtype nor to_empty's garbage.
         self._move(cast(self.counts.new_empty(0)).device)
         return cast
 
@@ -227,5 +232,5 @@ class Ledger(internals.CastAwareModule):
 
 
 def _sum(total: Tensor | None, addend: Tensor) -> Tensor:
-    """A new tensor, as a compiled graph may reuse the memory of its own."""
+    """The sum is a new tensor, as a compiled graph may reuse the memory of its own."""
     return addend.clone() if total is None else total.to(addend.device) + addend

@@ -1,5 +1,6 @@
 """A training forward's counts and auxiliary losses."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -14,7 +15,6 @@ from moe_torch.layers.common.init import local_part
 from moe_torch.layers.common.peft_wrappers import router_weight
 from moe_torch.layers.ledger.autograd import Losses, Measures
 from moe_torch.layers.ledger.ledger import Ledger
-from moe_torch.layers.router.custom_choice import Call
 from moe_torch.layers.router.rules import Coefficients, Rules
 from moe_torch.layers.router.split_sequence_loss import whole_sequence_loss
 from moe_torch.ops import balance as fused
@@ -31,25 +31,31 @@ class Tokens(NamedTuple):
 
 
 def measure(
-    call: Call, coefficients: Coefficients, gate: nn.Module, tokens: Tokens, ledger: Ledger
+    rules: Rules,
+    coefficients: Coefficients,
+    bias: Tensor | None,
+    added: Mapping[str, Tensor],
+    gate: nn.Module,
+    tokens: Tokens,
+    ledger: Ledger,
 ) -> tuple[Measures, Losses]:
-    """What a forward adds to the ledger, and the losses to train."""
-    rules, (logits, mask, _, chosen, kept) = call.rules, tokens
+    """What a forward adds to the ledger, and the losses to train. ``choose`` has ``added`` some."""
+    logits, mask, _, chosen, kept = tokens
     histogram = None
-    if rules.bias_rule == "quantile" and call.bias is not None:
+    if rules.bias_rule == "quantile" and bias is not None:
         histogram = moe_core.quantile_histogram(
-            logits, rules.top_k, call.bias, score=rules.score, mask=mask
+            logits, rules.top_k, bias, score=rules.score, mask=mask
         )
 
     scope = rules.balance
-    has_more = call.losses or "sequence_balance" in rules.losses or scope in ("sequence", "global")
+    has_more = added or rules.balances_sequences or scope == "global"
     if not has_more and fused.suits(logits, rules.backend):
         loss, slots, values = _measure_fused(rules, coefficients, tokens)
         return Measures(slots, values, histogram), Losses(loss)
 
     counts = moe_core.expert_counts(chosen.indices, rules.num_experts)
     left = counts if kept is chosen else moe_core.expert_counts(kept.indices, len(counts))
-    named = {name: value.to(logits) for name, value in call.losses.items()}
+    named = {name: value.to(logits) for name, value in added.items()}
     terms = list(named.values())
     balance = z = logits.new_zeros(())
     if scope == "microbatch":

@@ -27,12 +27,12 @@ BIAS_NAME = "e_score_correction_bias"
 
 
 class RoutingPolicy(nn.Module):
-    """Lives as the child ``policy`` of a *gate*: ``Router``, or a converted model's own router.
+    """The child ``policy`` of a *gate*, which is a ``Router`` or a converted model's own router.
 
     A gate has a ``router_weight``, and can have ``bias[E]`` and ``e_score_correction_bias[E]``.
 
     Attributes:
-        cannot_replay: Why not, if the rules do not give the weights that a native gate does.
+        cannot_replay: Why replay is refused, if the rules cannot give a native gate's weights.
         has_added_bias: Conversion has given the gate a selection bias that its own code ignores.
     """
 
@@ -65,13 +65,18 @@ class RoutingPolicy(nn.Module):
         selection bias, if the gate does not hold it under the usual name. ``own`` chooses in place
         of the rules.
         """
-        rules, training = self._rules_of_first_run("route"), self.training and not logits.is_meta
+        compiling = torch.compiler.is_compiling()
+        may_repeat = not compiling and internals.may_be_checkpointed()
+        rules = self._rules_of_first_run("route") if may_repeat else self.rules
+        training, recorder = self.training and not logits.is_meta, self.recorder
         learning = training and torch.is_grad_enabled()
+        if compiling and logits.is_cpu and not (own is None and native is None):
+            internals.mend_cpu_inductor()
         if mask is not None:
             mask = checks.checked_mask(mask, "x", logits)
         if sequence_ids is not None:
             checks.check_sequence_ids(sequence_ids, "x", logits)
-        if learning:
+        if learning and (rules.balances_sequences or rules.balance == "global"):
             self._check_scope(rules, logits, gate, sequence_ids)
         if native is not None and native.indices.shape[-1] != rules.top_k:
             raise RuntimeError(
@@ -83,11 +88,24 @@ class RoutingPolicy(nn.Module):
         if training and rules.has_bias and bias is not None:
             # The gate's own choice would follow a bias that has moved since the first run.
             bias, native = bias_of_first_run(bias, self.ledger, logits), None
-        zero, coefficients = self._coefficients(rules, logits, training)
-        call = Call(rules, bias)
-        noisy = rules.add_noise(logits, coefficients) if self.training else logits
-        chosen = self._choose(call, noisy, mask, native, own)
-        self.recorder.note(chosen.indices)
+        zero, coefficients = None, rules.coefficients
+        if training and compiling:
+            zero, coefficients = self._coefficients_as_tensors(rules, logits)
+        noisy = logits
+        if self.training and rules.noise is not None:
+            noisy = rules.add_noise(logits, coefficients)
+        # A recomputation must replay what its forward did, although no block is open any more.
+        replayed = recorder.replayed(noisy) if may_repeat or recorder.has_replayed else None
+        losses: dict[str, Tensor] = {}
+        if own is not None:
+            call = Call(rules, bias)
+            chosen, losses = own(call, noisy, mask, replayed), call.losses
+        elif native is None or rules.perturbs(self.training):
+            chosen = rules.choose(noisy, bias, mask, self.training, replayed)
+        else:
+            chosen = _keep_native(rules, noisy, mask, native, replayed)
+        if recorder.recordings:
+            recorder.note(chosen.indices)
         weights, indices = kept = rules.drop(chosen, mask, self.training)
         if route_padding and mask is not None:
             plain = rules.choose(logits, bias, None, False, None) if native is None else native
@@ -96,15 +114,19 @@ class RoutingPolicy(nn.Module):
         if zero is not None:
             weights = weights + zero
         if learning:
-            tokens = Tokens(checks.checked_logits(logits), mask, sequence_ids, chosen, kept)
-            measures, losses = measure(call, coefficients, gate, tokens, self.ledger)
-            weights = account(weights, self.ledger, measures, losses)
+            ledger, wide = self.ledger, logits if logits.dtype == torch.float64 else logits.float()
+            tokens = Tokens(wide, mask, sequence_ids, chosen, kept)
+            measured = measure(rules, coefficients, bias, losses, gate, tokens, ledger)
+            weights = account(weights, ledger, *measured)
         elif training:
             weights = account_in_forward(weights, self.ledger, Measures())
-        return Routing(weights, indices)
+        return kept if weights is kept.weights else Routing(weights, indices)
 
     def max_rows(self, tokens: int) -> int | None:
-        return self._rules_of_first_run("max_rows").max_rows(tokens, self.training)
+        """A bound on the filled slots of so many tokens, if a capacity gives one."""
+        may_repeat = not torch.compiler.is_compiling() and internals.may_be_checkpointed()
+        rules = self._rules_of_first_run("max_rows") if may_repeat else self.rules
+        return rules.max_rows(tokens, self.training)
 
     def extra_repr(self) -> str:
         defaults = Rules(1, 1).settings()
@@ -112,17 +134,12 @@ class RoutingPolicy(nn.Module):
         return ", ".join(f"{k}={v!r}" for k, v in shown.items())
 
     def _rules_of_first_run(self, use: str) -> Rules:
-        """A schedule may have changed them between a forward and its recomputation."""
-        if torch.compiler.is_compiling() or not internals.may_be_checkpointed():
-            return self.rules
+        """A schedule may have changed the rules between a forward and its recomputation."""
         rules: Rules = as_in_first_run((self.ledger.number, use), lambda: self.rules)
         return rules
 
-    def _coefficients(
-        self, rules: Rules, logits: Tensor, training: bool
-    ) -> tuple[Tensor | None, Coefficients]:
-        if not (training and torch.compiler.is_compiling()):
-            return None, rules.coefficients if training else Coefficients(0.0, 0.0, 0.0, 0.0)
+    def _coefficients_as_tensors(self, rules: Rules, logits: Tensor) -> tuple[Tensor, Coefficients]:
+        """A zero for the routing weights, and coefficients whose change compiles nothing."""
         settings, zero = settings_of_first_run(torch.stack(rules.as_tensors), self.ledger, logits)
         return zero, Coefficients(*settings[:-1].to(checks.wide_dtype(logits.dtype)).unbind())
 
@@ -145,23 +162,15 @@ class RoutingPolicy(nn.Module):
                 "is frozen; train it, or use balance_scope='microbatch'"
             )
 
-    def _choose(
-        self,
-        call: Call,
-        logits: Tensor,
-        mask: Tensor | None,
-        native: Routing | None,
-        own: OwnChoice | None,
-    ) -> Routing:
-        rules, replayed = call.rules, self.recorder.replayed(logits)
-        if own is not None:
-            return own(call, logits, mask, replayed)
-        if native is None or rules.perturbs(self.training):
-            return rules.choose(logits, call.bias, mask, self.training, replayed)
-        if mask is not None:
-            padding = ~mask[..., None]
-            native = Routing(native[0].masked_fill(padding, 0), native[1].masked_fill(padding, -1))
-        return native if replayed is None else rules.replay(logits, mask, replayed, native)
+
+def _keep_native(
+    rules: Rules, logits: Tensor, mask: Tensor | None, native: Routing, replayed: Tensor | None
+) -> Routing:
+    """A gate's own choice, with empty slots for padding, unless a replay overrides it."""
+    if mask is not None:
+        padding = ~mask[..., None]
+        native = Routing(native[0].masked_fill(padding, 0), native[1].masked_fill(padding, -1))
+    return native if replayed is None else rules.replay(logits, mask, replayed, native)
 
 
 class GateOwner:
@@ -172,7 +181,7 @@ class GateOwner:
         raise NotImplementedError
 
     def _selection_bias(self) -> Tensor | None:
-        """``[E]`` or ``[1, E]``, wherever the family keeps it."""
+        """The selection bias, ``[E]`` or ``[1, E]``, wherever the family keeps it."""
         raise NotImplementedError
 
     def _router_tensors(self, name: str) -> Any:

@@ -168,7 +168,7 @@ class Replay:
 
 
 class Recorder:
-    """Sees each forward's choices, and can dictate them. A copy of it is blank."""
+    """A recorder sees each forward's choices, and can dictate them. A copy of it is blank."""
 
     def __init__(self) -> None:
         self.recordings: dict[Recording, set[nn.Module]] = {}  # With the recorded model's modules.
@@ -185,20 +185,6 @@ class Recorder:
 
     def replayed(self, logits: Tensor) -> Tensor | None:
         """The indices that these logits must use, if any."""
-        if not self.has_replayed and (
-            torch.compiler.is_compiling() or not internals.may_be_checkpointed()
-        ):
-            return None
-        indices: Tensor | None = self._replayed(logits)
-        return indices
-
-    def note(self, indices: Tensor) -> None:
-        """Take the choices that followed, before dropping."""
-        if self.recordings:
-            self._note(indices)
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _replayed(self, logits: Tensor) -> Tensor | None:
         indices: Tensor | None = as_in_first_run(self, lambda: self._first_run(logits))
         return indices
 
@@ -217,7 +203,8 @@ class Recorder:
         return replay.take(logits)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _note(self, indices: Tensor) -> None:
+    def note(self, indices: Tensor) -> None:
+        """Add a forward's choices, before dropping, to each open recording."""
         if not internals.in_backward():
             indices = torch.atleast_2d(indices).clone()
             for recording, modules in self.recordings.items():

@@ -135,6 +135,8 @@ class Router(internals.CastAwareModule):
         self._has_own_choice = type(self).choose is not Router.choose
         self._inputs = Inputs.of(type(self).__name__, self.choose)
         self._running = RunningCall()
+        if self._has_own_choice:
+            internals.try_compiler()
         self.hidden_size, self.num_experts = hidden_size, num_experts
         self.keep_fp32, self.init_std = keep_fp32, init_std
         factory = checked_factory(device, dtype)
@@ -173,15 +175,19 @@ class Router(internals.CastAwareModule):
                 are one sequence.
             **inputs: For ``choose``.
         """
-        checks.check_floating("x", x)
-        checks.check_shape("x", x, (*x.shape[:-1], self.hidden_size), "with hidden_size last")
-        checks.check_device("x", x, "the router", self.weight)
+        weight, policy = self.weight, self.policy
+        is_tokens = isinstance(x, Tensor) and x.is_floating_point() and x.dim()
+        if not (is_tokens and x.shape[-1] == self.hidden_size and x.device == weight.device):
+            checks.check_floating("x", x)
+            checks.check_shape("x", x, (*x.shape[:-1], self.hidden_size), "with hidden_size last")
+            checks.check_device("x", x, "the router", weight)
         if sequence_ids is not None and "sequence_ids" in self._inputs.names:
             inputs["sequence_ids"] = sequence_ids
-        self._inputs.check(type(self).__name__, inputs)
+        if inputs or self._inputs.required:
+            self._inputs.check(type(self).__name__, inputs)
         own = self._own_choice(inputs) if self._has_own_choice else None
-        logits = wide_linear(x, self.weight, self.bias, mask, self.policy.rules.backend)
-        return logits, self.policy(logits, self, mask, sequence_ids=sequence_ids, own=own)
+        logits = wide_linear(x, weight, self.bias, mask, policy.rules.backend)
+        return logits, policy(logits, self, mask, sequence_ids=sequence_ids, own=own)
 
     def choose(self, logits: Tensor, mask: Tensor | None, indices: Tensor | None = None) -> Routing:
         """Give each token its experts and their weights; here, as the settings say.
@@ -207,6 +213,8 @@ class Router(internals.CastAwareModule):
         rules = self._rules()
         if indices is not None:
             return rules.weigh(logits, mask, indices)
+        logits = checks.checked_logits(logits)
+        mask = None if mask is None else checks.checked_mask(mask, "logits", logits)
         return rules.choose(logits, self.e_score_correction_bias, mask, self.training, None)
 
     def add_loss(self, name: str, value: Tensor) -> None:

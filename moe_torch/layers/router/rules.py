@@ -68,12 +68,15 @@ class Rules:
     # A forward reads these in place of the scheduled settings.
     has_bias: bool = field(init=False, repr=False, compare=False)
     losses: tuple[str, ...] = field(init=False, repr=False, compare=False)
+    # This is the scope of the balance loss, if that is on.
+    balance: str | None = field(init=False, repr=False, compare=False)
+    balances_sequences: bool = field(init=False, repr=False, compare=False)
     coefficients: Coefficients = field(init=False, repr=False, compare=False)
-    # On the CPU: the coefficients, and then a digest of all other settings. Each is 0-d, as the
-    # compiler would tie a dimension to any dynamic one of the same size.
+    # These hold, on the CPU, the coefficients and then a digest of all other settings. Each is
+    # 0-d, as the compiler would tie a dimension to any dynamic one of the same size.
     as_tensors: tuple[Tensor, ...] = field(init=False, repr=False, compare=False)
     _has_noise_size: bool = field(init=False, repr=False, compare=False)
-    # Capacity per token as (numerator, denominator), in evaluation and in training.
+    # These are the capacity per token as (numerator, denominator), in evaluation and in training.
     _shares: tuple[tuple[int, int] | None, ...] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -81,9 +84,8 @@ class Rules:
         checks.check_int("top_k", self.top_k)
         if self.top_k > self.num_experts:
             raise ValueError(f"top_k={self.top_k} is more than num_experts={self.num_experts}")
-        scoring = (self.score, self.normalize, self.scale, self.groups, self.group_score)
         with checks.named_as(k="top_k"):
-            check_route_options(self.num_experts, self.top_k, *scoring)
+            self.check_experts(self.num_experts)
         checks.check_option("policy", self.policy, ("top_k", "sinkhorn", "expert_choice"))
         if self.noise is not None:
             with checks.named_as(eps="noise_eps", std="noise_std"):
@@ -114,15 +116,6 @@ class Rules:
         if self.policy == "expert_choice" and self.normalize:
             raise ValueError("policy='expert_choice' does not normalise; leave normalize unset")
         self._derive()
-
-    @property
-    def balance(self) -> str | None:
-        """The scope of the balance loss, if that is on."""
-        return self.balance_scope if "balance" in self.losses else None
-
-    @property
-    def balances_sequences(self) -> bool:
-        return self.balance == "sequence" or "sequence_balance" in self.losses
 
     def settings(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(self) if each.init}
@@ -164,9 +157,38 @@ class Rules:
         training: bool,
         replayed: Tensor | None,
     ) -> Routing:
-        """The routing before any dropping."""
-        own = self._select(logits, bias, mask, training)
+        """The routing before any dropping, of logits and a mask that have been checked."""
+        if logits.shape[-1] != self.num_experts:  # The router's weight has been replaced.
+            self.check_experts(logits.shape[-1])
+        if self.policy == "expert_choice":
+            capacity = self._capacity(logits, mask, training)
+            own = moe_core.expert_choice_route(
+                logits, capacity, score=self.score, scale=self.scale, mask=mask
+            )
+        elif self.policy == "sinkhorn" and training:
+            options: dict[str, Any] = {"score": self.score, "normalize": self.normalize}
+            own = moe_core.sinkhorn_route(
+                logits, self.top_k, scale=self.scale, mask=mask, **options
+            )
+        else:
+            own = route_logits(
+                logits,
+                self.top_k,
+                backend=self.backend,
+                score=self.score,
+                normalize=self.normalize,
+                scale=self.scale,
+                bias=bias,
+                groups=self.groups,
+                group_score=self.group_score,
+                mask=mask,
+            )
         return own if replayed is None else self.replay(logits, mask, replayed, own)
+
+    def check_experts(self, count: int) -> None:
+        """Require that these rules can choose among ``count`` experts."""
+        scoring = (self.score, self.normalize, self.scale, self.groups, self.group_score)
+        check_route_options(count, self.top_k, *scoring)
 
     def replay(
         self, logits: Tensor, mask: Tensor | None, replayed: Tensor, own: Routing
@@ -225,7 +247,10 @@ class Rules:
         losses = tuple(n for n, c in zip(Coefficients._fields[:3], sizes, strict=False) if c)
         fixed = [value for name, value in self.settings().items() if name not in _SCHEDULED]
         digest = zlib.crc32(repr([fixed, losses, size is None]).encode())
+        balance = self.balance_scope if "balance" in losses else None
         derived = {
+            "balance": balance,
+            "balances_sequences": balance == "sequence" or "sequence_balance" in losses,
             "has_bias": self.bias_rate is not None,
             "losses": losses,
             "coefficients": coefficients,
@@ -237,20 +262,6 @@ class Rules:
         }
         for name, value in derived.items():
             object.__setattr__(self, name, value)
-
-    def _select(
-        self, logits: Tensor, bias: Tensor | None, mask: Tensor | None, training: bool
-    ) -> Routing:
-        options: dict[str, Any] = {"score": self.score, "scale": self.scale, "mask": mask}
-        if self.policy == "expert_choice":
-            return moe_core.expert_choice_route(
-                logits, self._capacity(logits, mask, training), **options
-            )
-        options["normalize"] = self.normalize
-        if self.policy == "sinkhorn" and training:
-            return moe_core.sinkhorn_route(logits, self.top_k, **options)
-        options.update(bias=bias, groups=self.groups, group_score=self.group_score)
-        return route_logits(logits, self.top_k, backend=self.backend, **options)
 
     def _capacity(self, rows: Tensor, mask: Tensor | None, training: bool) -> int | Tensor:
         # Padding must not buy room for the real tokens.

@@ -95,12 +95,12 @@ def _sequences(tokens: Tensor) -> Iterator[_Sequence]:
                 yield _Sequence(row, columns, ids[columns])
 
 
-def _arguments(call: internals.Call) -> dict[str, Any]:
+def _arguments(call: internals.ModuleCall) -> dict[str, Any]:
     names = argument_names(type(call.module).forward)
     return dict(zip(names, call.args, strict=False)) | call.kwargs
 
 
-def _read(call: internals.Call, shape: torch.Size) -> Batch | None:
+def _read(call: internals.ModuleCall, shape: torch.Size) -> Batch | None:
     names = argument_names(type(call.module).forward)
     given = _arguments(call)
     ids, mask, positions = map(given.get, ("input_ids", "attention_mask", "position_ids"))

@@ -4,8 +4,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from moe_core import checks
-from moe_torch import internals
 from moe_torch.formats.packed import Packed
 from moe_torch.ops.activations import activate, activation_of
 from moe_torch.ops.backend import Operands
@@ -14,19 +12,8 @@ from moe_torch.ops.torch_backend import batches, blas, layouts
 from moe_torch.ops.torch_backend.decoding_plan import MOST_COPIES, Plan, plan_rows
 from moe_torch.ops.torch_backend.integer_products import packed_linear
 
-# Up to here all rows fit in cache.
-_MOST_SLOTS = 1024
-
-
-def suits(operands: Operands, indices: Tensor) -> bool:
-    """Whether nothing needs the operator: no gradient, compiler or observer."""
-    return (
-        not (torch.is_grad_enabled() or operands.step.dropout)
-        and checks.is_readable(operands.x)
-        and checks.is_readable(indices)
-        and indices.numel() <= _MOST_SLOTS
-        and not internals.in_dispatch_mode()
-    )
+# Up to this many slots, all rows fit in cache.
+MOST_SLOTS = 1024
 
 
 def decode(operands: Operands, indices: Tensor) -> Tensor:

@@ -3,9 +3,11 @@
 from torch import Tensor
 
 from moe_torch.formats.packed import Packed
+from moe_torch.ops.tensors import without_autocast
 from moe_torch.ops.torch_backend.blocks import plan_blocks, zero_idle
 
 
+@without_autocast
 def grouped_product(
     rows: Tensor, weight: Tensor | Packed, counts: Tensor, bias: Tensor | None
 ) -> Tensor:
@@ -17,6 +19,7 @@ def grouped_product(
     return out
 
 
+@without_autocast
 def grouped_outer(left: Tensor, right: Tensor, counts: Tensor) -> Tensor:
     out = left.new_empty(counts.shape[0], left.shape[1], right.shape[1])
     sizes = _checked_sizes(counts, left)

@@ -7,6 +7,7 @@ from moe_core import sort_by_expert
 from moe_torch.formats.fp8_training import rounded
 from moe_torch.ops.backend import Gradients, Operands, RowGradients, Saved
 from moe_torch.ops.projection import Projection
+from moe_torch.ops.tensors import without_autocast
 from moe_torch.ops.torch_backend import emulation, layouts, nonlinearity
 from moe_torch.ops.torch_backend.blocks import Block, plan_blocks, zero_idle
 from moe_torch.ops.torch_backend.nonlinearity import DropoutMasks
@@ -48,7 +49,12 @@ class _Pass:
         return out.copy_(rounded(out)) if self.fp8 else out
 
     def projections(self, operands: Operands) -> tuple[Projection, Projection]:
-        return (emulation.with_rounded_weights(operands, self.sizes) if self.fp8 else operands)[2:4]
+        pair = (emulation.with_rounded_weights(operands, self.sizes) if self.fp8 else operands)[2:4]
+        # PEFT's B has no unit stride in any one expert. A copy made here is not saved for backward.
+        up, down = (
+            p if p.lora_b is None else p._replace(lora_b=p.lora_b.contiguous()) for p in pair
+        )
+        return up, down
 
     def activate(self, h: Tensor, out: Tensor) -> Tensor | None:
         """Write the activation to ``out``, and return the dropout mask that is in it."""
@@ -80,6 +86,7 @@ class _Pass:
             total.index_put_((tokens,), rows, accumulate=True)
 
 
+@without_autocast
 def mlp_forward(
     operands: Operands, indices: Tensor, rows: int, keep_h: bool
 ) -> tuple[Tensor, Saved]:
@@ -107,6 +114,7 @@ def mlp_forward(
     return y.to(x.dtype), saved
 
 
+@without_autocast
 def mlp_backward(dy: Tensor, operands: Operands, saved: Saved, out: Gradients) -> None:
     x, weights, step, run = operands.x, operands.weights, operands.step, _Pass(operands, saved)
     up, down = run.projections(operands)
@@ -178,6 +186,7 @@ def _row_dots(left: Tensor, right: Tensor, spare: Tensor | None, out: Tensor) ->
         torch.sum(first.to(out.dtype) * second, 1, out=target)
 
 
+@without_autocast
 def mlp_weight_gradients(
     dy: Tensor, operands: Operands, saved: Saved, rows: RowGradients, out: Gradients
 ) -> None:
@@ -200,6 +209,7 @@ def _zero_idle(run: _Pass, out: Gradients) -> None:
             zero_idle(run.sizes, grad)
 
 
+@without_autocast
 def dropout_factors(operands: Operands, saved: Saved) -> Tensor:
     run = _Pass(operands, saved)
     factors = operands.weights.new_ones(len(saved.order), operands.down.data.shape[2])

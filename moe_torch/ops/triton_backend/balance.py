@@ -29,14 +29,16 @@ def measure(
     chunks = ceil_div(num_tokens, chunk)
     counts = logits.new_empty(chunks, 2, lanes, dtype=torch.int32)
     sums = logits.new_empty(chunks, lanes + 2)
+    flags = None if mask is None else launch.as_bytes(mask)
+    registers = launch.all_registers(launch.machine(logits.device))
     launch.run(
         kernels.measure_chunks,
         chunks,
-        *(logits.contiguous(), launch.as_bytes(mask), chosen.contiguous()),
+        *(logits.contiguous(), flags, chosen.contiguous()),
         *(None if kept is None else kept.contiguous(), counts, sums),
         *(num_tokens, num_experts, chosen.shape[-1], chunk),
         SCORE=score,
-        **launch.all_registers(logits.device),
+        **registers,
         **sizes,
     )
     slots, values = counts.new_empty(4, num_experts, dtype=torch.int64), logits.new_empty(3)
@@ -49,7 +51,7 @@ def measure(
         BALANCE=balance_coef is not None,
         Z=z_coef is not None,
         CHUNKS=2 * step,
-        **launch.all_registers(logits.device),
+        **registers,
         EXPERTS=lanes,
     )
     return loss, slots, values, slopes
@@ -65,10 +67,11 @@ def differentiate(
     z: bool,
 ) -> Tensor:
     (num_tokens, num_experts, sizes), out = _sizes(logits), logits.new_empty(logits.shape)
+    flags = None if mask is None else launch.as_bytes(mask)
     launch.run(
         kernels.differentiate_losses,
         ceil_div(num_tokens, sizes["TOKENS"]),
-        *(logits.contiguous(), launch.as_bytes(mask), slopes, grad, out, num_tokens, num_experts),
+        *(logits.contiguous(), flags, slopes, grad, out, num_tokens, num_experts),
         SCORE=score,
         BALANCE=balance,
         Z=z,

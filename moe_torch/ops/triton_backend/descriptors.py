@@ -1,13 +1,10 @@
 """Tensor descriptors, by which sm_90 and sm_100 move a tile without a thread's help."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from triton.tools.ragged_tma import create_ragged_descriptor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from moe_torch.ops.triton_backend.launch import ByTile
 from moe_torch.ops.triton_backend.settings import Tile
 
 
@@ -23,26 +20,12 @@ def suits_weight(weight: Tensor, halves: bool) -> bool:
     return is_aligned(weight) or (not halves and is_aligned(weight.mT))
 
 
-def of_weight(weight: Tensor, halves: bool) -> ByTile:
-    def make(tile: Tile) -> Any:
-        if not tile.described:
-            return weight
-        if not is_aligned(weight):
-            return TensorDescriptor.from_tensor(weight.mT, [1, tile.k, tile.n])
-        parts, (experts, width, depth), (of_expert, of_row, _) = (
-            1 + halves,
-            weight.shape,
-            weight.stride(),
-        )
-        shape = [experts, parts, width // parts, depth]
-        strides = [of_expert, width // parts * of_row, of_row, 1]
-        return TensorDescriptor(weight, shape, strides, [1, parts, tile.n // parts, tile.k])
-
-    return ByTile(make)
-
-
-def of_rows(matrix: Tensor | None, block: Callable[[Tile], tuple[int, int]]) -> ByTile | None:
-    """For stores that the end of an expert's rows cuts off."""
-    if matrix is None:
-        return None
-    return ByTile(lambda t: create_ragged_descriptor(matrix, block(t)) if t.described else matrix)
+def of_weight(weight: Tensor, halves: bool, tile: Tile) -> Any:
+    """With ``halves``, a tile takes half of its columns from the gate and half from the rest."""
+    if not is_aligned(weight):
+        return TensorDescriptor.from_tensor(weight.mT, [1, tile.k, tile.n])
+    parts, (experts, width, depth) = 1 + halves, weight.shape
+    of_expert, of_row, _ = weight.stride()
+    shape = [experts, parts, width // parts, depth]
+    strides = [of_expert, width // parts * of_row, of_row, 1]
+    return TensorDescriptor(weight, shape, strides, [1, parts, tile.n // parts, tile.k])

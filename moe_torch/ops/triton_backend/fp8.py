@@ -22,7 +22,7 @@ def empty(like: Tensor, height: int, width: int) -> Quantized:
 
 
 def quantize_rows(rows: Rows, *, small: bool, wide: bool) -> Rows:
-    """With ``fp8`` if ``small``, and with a rounded ``matrix`` if ``wide``."""
+    """The rows with ``fp8`` if ``small``, for FP8 products, and rounded if ``wide``, for others."""
     if launch.INTERPRETED and not _interprets_fp8():
         raise ValueError(
             "Triton's interpreter (TRITON_INTERPRET=1) rounds wrongly to FP8; use backend='torch'"
@@ -54,7 +54,7 @@ def shape_only(like: Tensor, height: int, width: int) -> Tensor:
 
 
 def quantize_weights(weight: Tensor, counts: Tensor) -> Quantized:
-    """Of the experts that have rows."""
+    """Round the weights of the experts that have rows."""
     num_experts, width, depth = weight.shape
     scale = weight.new_empty(num_experts, width // TILE, depth // TILE, dtype=torch.float32)
     out = Quantized(weight.new_empty(weight.shape, dtype=E4M3), scale)

@@ -18,11 +18,16 @@ def mlp_forward(
     x, weights, up, down, step, seed, in_fp8 = operands
     num_experts, hidden, width = down.data.shape
     order, counts, tokens, inverse = slots.sort(indices, num_experts, rows)
-    check_rows_fit(counts, rows)
-    groups, x_rows = Groups(counts, rows), _rows(x, tokens, in_fp8, wide=up.lora_a is not None)
-    h, a = x.new_empty(rows * keep_h, up.data.shape[1]), x.new_empty(rows, width)
+    if rows < indices.numel():
+        check_rows_fit(counts, rows)
+    groups, x_rows = Groups(counts, rows, x), Rows(launch.unit_stride(x), tokens)
+    if in_fp8:
+        x_rows = fp8.quantize_rows(x_rows, small=True, wide=up.lora_a is not None)
+    h, a = x.new_empty(rows * keep_h, width * (1 + step.gated)), x.new_empty(rows, width)
     products.project_and_activate(x_rows, up, groups, step, seed, h if keep_h else None, a)
-    a_rows = _rows(a, None, in_fp8, wide=down.lora_a is not None)
+    a_rows = Rows(a)
+    if in_fp8:
+        a_rows = fp8.quantize_rows(a_rows, small=True, wide=down.lora_a is not None)
     del x_rows, a
     outputs = x.new_empty(rows, hidden)
     products.project(a_rows, down, groups, outputs)
@@ -30,19 +35,11 @@ def mlp_forward(
     return slots.combine(outputs, inverse, weights, x.new_empty(x.shape)), Saved(h, order, counts)
 
 
-def mlp_backward(dy: Tensor, operands: Operands, saved: Saved, out: Gradients) -> None:
-    _backward(dy, operands, saved, None, out)
-
-
-def mlp_weight_gradients(
-    dy: Tensor, operands: Operands, saved: Saved, rows: RowGradients, out: Gradients
+def mlp_backward(
+    dy: Tensor, operands: Operands, saved: Saved, out: Gradients, known: RowGradients | None = None
 ) -> None:
-    _backward(dy, operands, saved, rows, out)
-
-
-def _backward(
-    dy: Tensor, operands: Operands, saved: Saved, known: RowGradients | None, out: Gradients
-) -> None:
+    if not adapters.need_copies(operands.up, operands.down):
+        return _launch_backward(dy, operands, saved, known, out)
     up, d_up = adapters.padded(operands.up, out.up)
     down, d_down = adapters.padded(operands.down, out.down)
     padded = out._replace(up=d_up, down=d_down)
@@ -51,17 +48,26 @@ def _backward(
     adapters.unpad(d_down, out.down)
 
 
+def mlp_weight_gradients(
+    dy: Tensor, operands: Operands, saved: Saved, rows: RowGradients, out: Gradients
+) -> None:
+    mlp_backward(dy, operands, saved, out, rows)
+
+
 def _launch_backward(
     dy: Tensor, operands: Operands, saved: Saved, known: RowGradients | None, out: Gradients
 ) -> None:
     x, weights, up, down, step, seed, in_fp8 = operands
-    rows, columns, (hidden, width) = saved.order.shape[0], up.data.shape[1], down.data.shape[1:]
-    (_, counts, tokens, inverse), scales = slots.unpack(saved.order, saved.counts, weights)
-    groups, recomputes = Groups(counts, rows), known is None and saved.h.shape[0] < rows
-    up_is_read = out.up.is_wanted or up.lora_a is not None
-    down_is_read = out.down.is_wanted or down.lora_a is not None or down.bias is not None
-    x_rows = _rows(x, tokens, in_fp8, small=recomputes, wide=up_is_read)
-    dy_rows = _rows(dy, tokens, in_fp8, small=known is None, wide=down_is_read)
+    rows, (_, hidden, width) = saved.order.shape[0], down.data.shape
+    columns, up_is_wanted = width * (1 + step.gated), out.up.is_wanted
+    tokens, inverse, scales = slots.unpack(saved.order, saved.counts, weights)
+    groups, recomputes = Groups(saved.counts, rows, x), known is None and saved.h.shape[0] < rows
+    up_is_read, down_needs_input = up_is_wanted or up.lora_a is not None, out.down.needs_input
+    x_rows, dy_rows = Rows(launch.unit_stride(x), tokens), Rows(launch.unit_stride(dy), tokens)
+    if in_fp8:
+        down_is_read = out.down.is_wanted or down.lora_a is not None or down.bias is not None
+        x_rows = fp8.quantize_rows(x_rows, small=recomputes, wide=up_is_read)
+        dy_rows = fp8.quantize_rows(dy_rows, small=known is None, wide=down_is_read)
 
     dh, scaled_a = known or out.rows or (None, None)
     low = partials = dh_fp8 = None
@@ -73,28 +79,29 @@ def _launch_backward(
         if in_fp8 and out.x is not None:
             dh_fp8 = fp8.empty(x, rows, columns)
         if out.rows is None:
-            needs_dh = out.up.is_wanted or (out.x is not None and (up_is_read or not in_fp8))
+            needs_dh = up_is_wanted or (out.x is not None and (up_is_read or not in_fp8))
             dh = x.new_empty(rows, columns) if needs_dh else None
-            scaled_a = x.new_empty(rows, width) if out.down.needs_input else None
-        parts = products.count_partials(dy_rows, back) + (down.bias is not None)
+            scaled_a = x.new_empty(rows, width) if down_needs_input else None
+        parts = products.count_partials(dy_rows, back, groups) + (down.bias is not None)
         partials = None if out.weights is None else weights.new_empty(rows, parts)
         results = Differentiated(dh, scaled_a, partials, dh_fp8)
         low = products.project_and_differentiate(
             dy_rows, scales, back, groups, step, seed, h, results
         )
         del h, results
-    x_rows, dy_rows = Rows(*x_rows[:2]), Rows(*dy_rows[:2])  # No other product of them is in FP8.
+    if in_fp8:  # No other product of these two is in FP8.
+        x_rows, dy_rows = Rows(*x_rows[:2]), Rows(*dy_rows[:2])
 
     if out.weights is not None and partials is not None:
         if down.bias is not None:
             products.project(dy_rows, Projection(down.bias[:, None]), groups, partials[:, -1:])
         slots.add_partials(partials, inverse, out.weights)
-    if out.up.is_wanted or out.down.is_wanted:
-        plan = schedule(counts, rows, hidden, width)
-    if scaled_a is not None and out.down.needs_input:
-        accumulate(dy_rows, Rows(scaled_a), down, groups, plan, out.down, low)
+    if up_is_wanted or out.down.is_wanted:
+        work = schedule(groups, hidden, width)
+    if scaled_a is not None and down_needs_input:
+        accumulate(dy_rows, Rows(scaled_a), down, work, out.down, low)
     if out.down.bias is not None:  # A bias is a weight whose input is always 1.
-        outer(plan, dy_rows, Rows(scales.to(x.dtype)[:, None]), out.down.bias[:, :, None])
+        outer(work, dy_rows, Rows(scales.to(x.dtype)[:, None]), out.down.bias[:, :, None])
     del scaled_a, partials, dy_rows
 
     dh, low = fp8.shape_only(x, rows, columns) if dh is None else dh, None
@@ -104,26 +111,18 @@ def _launch_backward(
         slots.combine(dx_rows, inverse, None, out.x)
         del dx_rows, dh_fp8
     if out.up.needs_input:
-        accumulate(Rows(dh), x_rows, up, groups, plan, out.up, low)
+        accumulate(Rows(dh), x_rows, up, work, out.up, low)
     if out.up.bias is not None:
-        outer(plan, Rows(dh), Rows(x.new_ones(rows, 1)), out.up.bias[:, :, None])
-
-
-def _rows(
-    matrix: Tensor, tokens: Tensor | None, in_fp8: bool, *, small: bool = True, wide: bool
-) -> Rows:
-    """In FP8, with the forms that will be read: ``small`` for FP8 products, ``wide`` for others."""
-    rows = Rows(launch.unit_stride(matrix), tokens)
-    return fp8.quantize_rows(rows, small=small, wide=wide) if in_fp8 else rows
+        outer(work, Rows(dh), Rows(x.new_ones(rows, 1)), out.up.bias[:, :, None])
 
 
 def dropout_factors(operands: Operands, saved: Saved) -> Tensor:
-    """Read off experts whose activation is 1 everywhere."""
+    """The factors are read off experts whose activation is 1 everywhere."""
     (num_experts, _, width), rows = operands.down.data.shape, saved.order.shape[0]
     new_ones = operands.weights.new_ones
     ones = Projection(new_ones(num_experts, width, 1))
     factors, inputs = new_ones(rows, width), Rows(new_ones(rows, 1))
     step = nonlinearity_of("relu", False, False, operands.step.dropout)
-    groups = Groups(saved.counts, rows)
+    groups = Groups(saved.counts, rows, factors)
     products.project_and_activate(inputs, ones, groups, step, operands.seed, None, factors)
     return factors

@@ -15,8 +15,8 @@ def product(rows: Tensor, right: Tensor, mask: Tensor | None, dtype: torch.dtype
     """``rows[T, K] @ right[K, N]``."""
     out = rows.new_empty(rows.shape[0], right.shape[1], dtype=dtype)
     # With few tokens, narrow tiles spread the weight over the processors.
-    m, n, k = (16, 16, 128) if len(rows) <= _FEW_TOKENS else (64, _columns(right), 32)
-    programs = ceil_div(len(rows), m) * ceil_div(right.shape[1], n)
+    m, n, k = (16, 16, 128) if rows.shape[0] <= _FEW_TOKENS else (64, _columns(right), 32)
+    programs = ceil_div(rows.shape[0], m) * ceil_div(right.shape[1], n)
     _launch(programs, rows, right, mask, out, 0, False, (m, n, k))
     return out
 
@@ -53,9 +53,9 @@ def _launch(
     launch.run(
         kernels.router_product,
         programs,
-        *(rows, right, launch.as_bytes(mask), out, rows.shape[0], piece),
+        *(rows, right, None if mask is None else launch.as_bytes(mask), out, rows.shape[0], piece),
         *(rows.shape[1], right.shape[1], *rows.stride(), *right.stride()),
         OVER_TOKENS=sums_tokens,
-        **launch.all_registers(rows.device),
+        **launch.all_registers(launch.machine(rows.device)),
         **dict(zip(("BLOCK_M", "BLOCK_N", "BLOCK_K"), tile, strict=True)),
     )

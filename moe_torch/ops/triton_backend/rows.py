@@ -1,5 +1,6 @@
 """Rows in expert order, and the groups that they form, as the launches take them."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -28,26 +29,26 @@ class Rows(NamedTuple):
     tokens: Tensor | None = None
     fp8: Quantized | None = None
 
-    @property
-    def height(self) -> int:
-        return (self.matrix if self.tokens is None else self.tokens).shape[0]
-
 
 class Groups:
-    """Each expert's rows, of a buffer of ``rows``. The counts stay on the device."""
+    """Each expert's rows in one pass, of a buffer of ``rows``. The counts stay on the device.
 
-    def __init__(self, counts: Tensor, rows: int) -> None:
-        self.counts, self.rows = counts, rows
+    ``like`` has the device and the dtype of the pass.
+    """
+
+    def __init__(self, counts: Tensor, rows: int, like: Tensor) -> None:
+        self.counts, self.rows, self.num_experts = counts, rows, counts.shape[0]
+        self.conditions = launch.conditions(like, rows / self.num_experts)
         self._tables: dict[int, Tensor] = {}
 
     def most_tiles(self, height: int) -> int:
         """A bound on the rows of tiles, with a ragged one for each group."""
-        return (self.rows + min(self.counts.shape[0], self.rows) * (height - 1)) // height
+        return (self.rows + min(self.num_experts, self.rows) * (height - 1)) // height
 
     def table(self, height: int) -> Tensor:
         """The list of tiles for persistent programs, which a pass builds once."""
         if height not in self._tables:
-            most, num_experts = self.most_tiles(height), self.counts.shape[0]
+            most, num_experts = self.most_tiles(height), self.num_experts
             self._tables[height] = table = self.counts.new_empty(most + 1, 4, dtype=torch.int32)
             lanes = expert_lanes(num_experts)
             block = max(4096 // lanes, 1)
@@ -57,6 +58,7 @@ class Groups:
         return self._tables[height]
 
 
+@functools.cache
 def expert_lanes(num_experts: int) -> int:
     """The length of a kernel's vector of counts. Up to 128 experts, one variant serves all."""
     return max(power_of_two(num_experts), 128)

@@ -1,6 +1,6 @@
 """The table of tile settings, and the choice among them."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from moe_torch.ops.tensors import power_of_two
 
@@ -30,7 +30,7 @@ class Family(NamedTuple):
     some: Tile
     long: tuple[Tile, ...]  # Many rows, and a sum long enough to pay for a wide tile.
     short: tuple[Tile, ...]  # A short sum, whose stores must overlap another program's products.
-    derivative: tuple[Tile, ...]  # The same, for backward's heavy epilogue. All of one width.
+    derivative: tuple[Tile, ...]  # A short sum before backward's heavy epilogue. All are as wide.
     exact: Tile  # fp32, with or without TF32.
     fp8: Tile = Tile(128, 128, 128, 8, 3)  # Its n and k are those of a block of weights.
 
@@ -88,7 +88,14 @@ FAMILIES = {
 
 # Classes of the mean rows for an expert. They lie far apart, so a token count rarely crosses one.
 FEW_ROWS, SOME_ROWS, TUNED_ROWS = 16, 64, 256
-_LONG_SUM = 512
+Load = Literal["few", "some", "many", "tuned"]
+LONG_SUM = 512  # From this many terms on, a wide tile pays for its stores.
+
+
+def load_of(mean_rows: float) -> Load:
+    if mean_rows <= SOME_ROWS:
+        return "few" if mean_rows <= FEW_ROWS else "some"
+    return "many" if mean_rows < TUNED_ROWS else "tuned"
 
 
 def family(arch: int | str) -> Family:
@@ -99,27 +106,27 @@ def family(arch: int | str) -> Family:
 
 
 def row_tiles(
-    arch: int | str, itemsize: int, load: float, width: int, depth: int, derivative: bool = False
+    arch: int | str, itemsize: int, load: Load, width: int, depth: int, derivative: bool = False
 ) -> tuple[Tile, ...]:
-    """Candidates for ``[load, depth] @ [depth, width]`` in each expert."""
+    """Candidates for ``[rows, depth] @ [depth, width]`` in each expert."""
     table = family(arch)
     tiles: tuple[Tile, ...]
     if itemsize == 1:
-        few = table.fp8._replace(m=16 if load <= FEW_ROWS else 64, warps=4)
-        tiles = (few,) if load <= SOME_ROWS else (table.fp8, few)
+        few = table.fp8._replace(m=16 if load == "few" else 64, warps=4)
+        tiles = (few,) if load in ("few", "some") else (table.fp8, few)
     elif itemsize == 4:
-        tiles = (table.exact._replace(m=16) if load <= FEW_ROWS else table.exact,)
-    elif load <= SOME_ROWS:
-        tiles = (table.few if load <= FEW_ROWS else table.some,)
+        tiles = (table.exact._replace(m=16) if load == "few" else table.exact,)
+    elif load in ("few", "some"):
+        tiles = (table.few if load == "few" else table.some,)
     elif derivative:
         tiles = table.derivative
     else:
-        tiles = table.long if depth > _LONG_SUM else table.short
+        tiles = table.long if depth > LONG_SUM else table.short
     return _fitted(tiles, load, None, width, depth)
 
 
 def for_unpacking(tiles: tuple[Tile, ...]) -> tuple[Tile, ...]:
-    """The same for packed weights. Unpacking needs registers, and a tall tile repeats it less."""
+    """These tiles for packed weights. Unpacking needs registers, and tall tiles repeat it less."""
     tall = (t._replace(m=t.n, n=t.m) if t.n > 128 else t for t in _plain(tiles))
     roomy = (
         t._replace(registers=None, warps=8 if t.m * t.n >= 128 * 128 else t.warps) for t in tall
@@ -142,11 +149,11 @@ def without_descriptors(tiles: tuple[Tile, ...]) -> tuple[Tile, ...]:
 
 
 def outer_tiles(
-    arch: int | str, itemsize: int, load: float, height: int, width: int
+    arch: int | str, itemsize: int, load: Load, is_long: bool, height: int, width: int
 ) -> tuple[Tile, ...]:
-    """Candidates for ``[height, load] @ [load, width]`` in each expert."""
+    """Candidates for ``[height, rows] @ [rows, width]`` in each expert."""
     table = family(arch)
-    tiles = (table.exact,) if itemsize == 4 else table.long if load > _LONG_SUM else table.short
+    tiles = (table.exact,) if itemsize == 4 else table.long if is_long else table.short
     return _fitted(_plain(tiles), load, height, width, None)
 
 
@@ -158,10 +165,10 @@ def _plain(tiles: tuple[Tile, ...]) -> tuple[Tile, ...]:
     return tuple(tile for tile in tiles if not (tile.persistent or tile.described))
 
 
-def _fitted(tiles: tuple[Tile, ...], load: float, *sizes: int | None) -> tuple[Tile, ...]:
+def _fitted(tiles: tuple[Tile, ...], load: Load, *sizes: int | None) -> tuple[Tile, ...]:
     """Shrink tiles to narrow matrices, such as an adapter's, down to a tensor core's least."""
     fitted = []
-    for tile in tiles if load >= TUNED_ROWS else tiles[:1]:
+    for tile in tiles if load == "tuned" else tiles[:1]:
         m, n, k = (
             block if size is None else min(block, max(power_of_two(size), 16))
             for block, size in zip(tile[:3], sizes, strict=True)

@@ -1,5 +1,6 @@
 """Launches of the kernels that go between slots in token order and rows in expert order."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -43,10 +44,10 @@ def sort(indices: Tensor, num_experts: int, rows: int) -> Sorted:
     order, counts = indices.new_empty(rows), indices.new_empty(num_experts)
     tokens = indices.new_empty(rows, dtype=torch.int32)
     inverse = indices.new_empty(indices.shape, dtype=torch.int32)
-    chunk = max(ceil_div(slots, _MOST_CHUNKS * _BLOCK) * _BLOCK, _LEAST_CHUNK)
-    chunks = max(ceil_div(slots, chunk), 1)
-    table = None
-    if chunks > 1:
+    chunk, chunks, table = _LEAST_CHUNK, 1, None
+    if slots > _LEAST_CHUNK:
+        chunk = max(ceil_div(slots, _MOST_CHUNKS * _BLOCK) * _BLOCK, _LEAST_CHUNK)
+        chunks = ceil_div(slots, chunk)
         table = tokens.new_empty(chunks, bins)
         arguments = (indices, table, slots, num_experts, chunk)
         launch.run(sorting.count_slots, chunks, *arguments, BINS=bins, BLOCK=_BLOCK)
@@ -61,8 +62,8 @@ def sort(indices: Tensor, num_experts: int, rows: int) -> Sorted:
     return Sorted(order, counts, tokens, inverse)
 
 
-def unpack(order: Tensor, counts: Tensor, weights: Tensor) -> tuple[Sorted, Tensor]:
-    """Rebuild a sort from the part that was saved, and give each row's weight."""
+def unpack(order: Tensor, counts: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Rebuild a saved sort's ``tokens`` and ``inverse``, and give each row's weight."""
     rows, num_experts = order.shape[0], counts.shape[0]
     tokens, scales = order.new_empty(rows, dtype=torch.int32), weights.new_empty(rows)
     inverse = tokens.new_empty(weights.shape)
@@ -76,24 +77,29 @@ def unpack(order: Tensor, counts: Tensor, weights: Tensor) -> tuple[Sorted, Tens
         EXPERTS=expert_lanes(num_experts),
         BLOCK=1024,
     )
-    return Sorted(order, counts, tokens, inverse), scales
+    return tokens, inverse, scales
 
 
 def combine(rows: Tensor, inverse: Tensor, weights: Tensor | None, out: Tensor) -> Tensor:
     """Write each token's sum of its rows to ``out``, weighted if ``weights`` are given."""
     (num_tokens, k), width = inverse.shape, out.shape[1]
-    n = min(max(power_of_two(width), 16), 512)
-    m = 1024 // n
+    across, constants = _plan_combine(width, k)
     launch.run(
         sums.combine,
-        ceil_div(num_tokens, m) * ceil_div(width, n),
+        ceil_div(num_tokens, constants["BLOCK_M"]) * across,
         *(rows, inverse, None if weights is None else weights.contiguous(), out),
         *(num_tokens, rows.shape[0], k, width),
-        BLOCK_M=m,
-        BLOCK_N=n,
-        UNROLL=min(power_of_two(k), 8),
+        **constants,
     )
     return out
+
+
+@functools.cache
+def _plan_combine(width: int, k: int) -> tuple[int, dict[str, int]]:
+    """The tiles across a row, and the kernel's constants."""
+    n = min(max(power_of_two(width), 16), 512)
+    constants = {"BLOCK_M": 1024 // n, "BLOCK_N": n, "UNROLL": min(power_of_two(k), 8)}
+    return ceil_div(width, n), constants
 
 
 def add_partials(partials: Tensor, inverse: Tensor, out: Tensor) -> None:

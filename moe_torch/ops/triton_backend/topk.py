@@ -1,9 +1,10 @@
 """Launches of the fused top-k and of its gradient."""
 
+import functools
+
 import torch
 from torch import Tensor
 
-from moe_core import Routing
 from moe_core.scores import selection_scores
 from moe_torch.kernels import topk
 from moe_torch.ops.tensors import power_of_two
@@ -20,7 +21,7 @@ def top_k(
     groups: tuple[int, int] | None,
     group_score: str,
     mask: Tensor | None,
-) -> Routing:
+) -> tuple[Tensor, Tensor]:
     """``moe_core.route`` of checked fp32 ``logits[..., E]``, at a scale of 1."""
     # Torch computes the keys, as Triton's exponential rounds in another way.
     plain = bias is None and groups is None
@@ -29,29 +30,33 @@ def top_k(
     group_size, num_tokens = logits.shape[-1] // num_groups, logits.shape[:-1].numel()
     weights = logits.new_empty(*logits.shape[:-1], k)
     indices = torch.empty_like(weights, dtype=torch.int64)
-    sizes = {"GROUPS": power_of_two(num_groups), "MEMBERS": power_of_two(group_size)}
-    tokens = min(max(1024 // (sizes["GROUPS"] * sizes["MEMBERS"]), 1), 128)
+    constants = _plan_top_k(num_groups, group_size, k)
     launch.run(
         topk.top_k,
-        ceil_div(num_tokens, tokens),
+        ceil_div(num_tokens, constants["TOKENS"]),
         logits.contiguous(),
         keys,
         None if bias is None else bias.float().contiguous(),
-        launch.as_bytes(mask),
+        None if mask is None else launch.as_bytes(mask),
         *(weights, indices, num_tokens, num_groups, group_size, k, top_groups),
         SCORE=score,
         NORMALIZE=normalize,
         GROUP_SCORE=group_score,
-        TOKENS=tokens,
-        SLOTS=power_of_two(k),
-        **sizes,
+        **constants,
     )
-    return Routing(weights, indices)
+    return weights, indices
+
+
+@functools.cache
+def _plan_top_k(num_groups: int, group_size: int, k: int) -> dict[str, int]:
+    groups, members = power_of_two(num_groups), power_of_two(group_size)
+    tokens = min(max(1024 // (groups * members), 1), 128)
+    return {"TOKENS": tokens, "SLOTS": power_of_two(k), "GROUPS": groups, "MEMBERS": members}
 
 
 def differentiate(
     grad: Tensor,
-    routing: Routing,
+    routing: tuple[Tensor, Tensor],
     logits: Tensor | None,
     mask: Tensor | None,
     num_experts: int,
@@ -67,11 +72,12 @@ def differentiate(
         ceil_div(num_tokens, tokens),
         *(grad.contiguous(), *(part.contiguous() for part in routing)),
         None if logits is None else logits.contiguous(),
-        *(launch.as_bytes(mask), out, num_tokens, num_experts, k),
+        None if mask is None else launch.as_bytes(mask),
+        *(out, num_tokens, num_experts, k),
         SCORE=score,
         NORMALIZE=normalize,
         TOKENS=tokens,
         EXPERTS=lanes,
-        **launch.all_registers(grad.device),
+        **launch.all_registers(launch.machine(grad.device)),
     )
     return out

@@ -47,10 +47,11 @@ def test_gathers_under_way_together_give_the_rows_in_the_order_of_the_ranks(roun
 # The main thread keeps the GIL, so gloo's thread still waits for it at the end.
 ENDS_ON_A_COLLECTIVE = """
 import os, sys, time, torch, torch.distributed as dist
-import moe_torch.distributed
+import moe_torch.distributed as md
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+md.sync_parameters(torch.nn.Linear(1, 1))
 sys.setswitchinterval(60)
 dist.all_gather([torch.empty(1 << 22)], torch.ones(1 << 22), async_op=True)
 end = time.monotonic() + 0.5

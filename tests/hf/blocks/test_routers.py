@@ -16,7 +16,7 @@ from moe_torch.hf import replace_moe_layer
 from moe_torch.training.gates import find_biases, find_gates
 from tests.hf.blocks.test_families import REFUSED, run
 from tests.hf.discovery import FOUND, build, uses_experts_interface
-from tests.hf.models import assert_close, batch, gradients, transformers
+from tests.hf.models import assert_close, batch, gradients, tiny, transformers
 
 IDS = torch.arange(3, 15).view(2, 6)
 PACKED = {"input_ids": IDS.view(1, 12), "position_ids": torch.arange(6).repeat(1, 2)}
@@ -156,3 +156,14 @@ def test_muon_takes_converted_experts_and_refuses_native_ones():
     for each in (optimizer, torch.optim.Muon([gate], lr=0.1, weight_decay=0)):
         each.step()
     torch.testing.assert_close(model.get_parameter(name)[1, :, ::2].T, gate)
+
+
+def test_a_compiled_model_follows_a_setting_that_is_assigned_to_a_native_router():
+    torch.compiler.reset()
+    model = replace_moe_layer(tiny(), balance_coef=0.1).train()
+    block = model.model.layers[0].mlp
+    call, x = torch.compile(block, backend="eager"), torch.randn(1, 4, model.config.hidden_size)
+    call(x)
+    block.gate.z_coef = 0.5
+    call(x)
+    assert block._policy.rules.z_coef == 0.5

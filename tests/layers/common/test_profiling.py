@@ -18,8 +18,6 @@ def test_every_stage_has_a_range_that_changes_no_value():
     stages = ("route", "dispatch", "experts", "shared", "combine")
     names = {event.name for event in profiler.events() if event.name.startswith("moe.")}
     assert names == {f"moe.{stage}{suffix}" for stage in stages for suffix in ("", ".backward")}
-    (work,) = (
-        e.time_range for e in profiler.events() if e.name == "moe_torch::expert_mlp_backward"
-    )
+    (work,) = (e.time_range for e in profiler.events() if e.name == "_ExpertsBackward")
     ranges = [e.time_range for e in profiler.events() if e.name == "moe.experts.backward"]
     assert any(r.start <= work.start and work.end <= r.end for r in ranges)

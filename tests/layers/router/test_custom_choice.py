@@ -335,3 +335,20 @@ def test_each_example_learns_the_demo_text(kind):
     loss, slots = custom_routers.train(kind, 100)
     assert loss < 2.2  # A model of the previous byte alone cannot get below 2.3.
     assert 1 < slots < 3
+
+
+class Gathering(Router):
+    def choose(self, logits, mask, indices=None):
+        indices = logits.detach().topk(self.top_k).indices
+        return Routing(logits.gather(-1, indices).softmax(-1), indices)
+
+
+def test_inductor_gives_a_choose_with_a_gather_its_gradient():
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    layer, x = SparseMLP.from_parts(Gathering(16, 6, 2), MLPExperts(6, 16, 32)), torch.randn(9, 16)
+    results = []
+    for call in (layer, torch.compile(layer, fullgraph=True)):
+        with_aux_loss(call(x).square().sum(), layer).backward()
+        results.append(gradients(layer))
+    torch.testing.assert_close(*results)

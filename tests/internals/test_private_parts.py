@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from moe_torch import internals
 from tests.distributed.ranks import Pool
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def test_no_other_module_uses_a_private_part_of_torch():
@@ -38,7 +38,7 @@ def test_no_other_module_uses_a_private_part_of_torch():
                 text, wrong = f".{node.value}", node.value in private
             else:
                 continue
-            if wrong and "._" in text.replace(".__", "") and path.name != "internals.py":
+            if wrong and "._" in text.replace(".__", "") and path.parent.name != "internals":
                 found.append(f"{path.name}: {text}")
     assert not found
 
@@ -83,14 +83,17 @@ def test_wanted_gradients_follow_the_request():
     torch.autograd.grad(y, a, retain_graph=True)
     y.backward(inputs=[b], retain_graph=True)
     y.backward()
-    assert seen == [[True, False, False], [False, True, False], [True, True, False]]
+    assert seen == [
+        [False, *wanted, False] for wanted in ([True, False], [False, True], [True, True])
+    ]
 
 
 @pytest.mark.parametrize(
     ("question", "context"),
     [
         (internals.in_forward_mode, torch.autograd.forward_ad.dual_level),
-        (internals.in_dispatch_mode, lambda: FlopCounterMode(display=False)),
+        (lambda: not internals.is_plain(torch.ones(1)), lambda: FlopCounterMode(display=False)),
+        (lambda: not internals.is_plain(torch.ones(1)), torch.autograd.forward_ad.dual_level),
         (internals.is_profiling, torch.profiler.profile),
         (internals.may_be_checkpointed, torch.autograd.graph.save_on_cpu),
         (internals.in_unknown_checkpoint, torch.autograd.graph.save_on_cpu),
