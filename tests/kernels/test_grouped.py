@@ -7,7 +7,7 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from moe_torch.ops.triton_backend import grouped_outer, grouped_product, launch, weight_gradients
+from moe_torch.ops.triton_backend import grouped_outer, grouped_product, weight_gradients
 from moe_torch.ops.triton_backend.rows import Groups, Rows
 from moe_torch.ops.triton_backend.weight_gradients import outer, schedule
 from tests.kernels.cases import (
@@ -87,7 +87,8 @@ def test_each_expert_sums_its_own_rows(
 @examples(25)
 @given(st.sampled_from([1, 8, 33, 130]), st.sampled_from([1, 4, 30]), widths, seeds)
 def test_the_schedule_is_heaviest_first_and_covers_each_row_once(experts, skew, height, seed):
-    shares = torch.rand(experts, generator=torch.Generator().manual_seed(seed)) ** skew
+    shares = torch.rand(experts, generator=torch.Generator().manual_seed(seed))
+    shares = (shares / shares.max()) ** skew  # The largest stays 1, so the sum cannot underflow.
     sizes = (shares / shares.sum() * 100_000).long().tolist()
     plan = schedule(
         Groups(counts_of(sizes), 100_000, torch.ones(0, device=DEVICE)), 16 * height, 512
@@ -124,7 +125,11 @@ def test_tf32_operands_are_rounded_to_the_nearest():
     values = [1 + 3 * 2**-12, -1 - 3 * 2**-12, 1 + 2**-12, torch.inf, 0]
     rows = torch.tensor(values, device=DEVICE)[:, None]
     rows.view(torch.int32)[-1] = 0x7FFFFFFF  # A GPU's own NaN, which a carry would turn into -0.
-    with mock.patch.object(launch, "precision", return_value="tf32"):
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
         got = grouped_product(rows, torch.ones(1, 1, 1, device=DEVICE), counts_of([5]), None)
+    finally:
+        matmul.fp32_precision = before
     expected = rows.new_tensor([1 + 2**-10, -1 - 2**-10, 1, torch.inf, torch.nan])
     torch.testing.assert_close(got[:, 0], expected, rtol=0, atol=0, equal_nan=True)

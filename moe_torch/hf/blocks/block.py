@@ -230,7 +230,7 @@ class ConvertedBlock(SparseMLP, GateOwner, internals.CastAwareModule):
             raise ValueError("a converted block takes no DTensor; pass hidden_states.to_local()")
         if not torch.compiler.is_compiling():
             self._follow_assignments()
-        elif any(name in unwrapped(self._router).__dict__ for name in _ASSIGNABLE):
+        elif any(hasattr(unwrapped(self._router), name) for name in _ASSIGNABLE):
             _follow_outside_the_graph(self)
         if delivered is None or mask is not None:
             return mask, sequence_ids

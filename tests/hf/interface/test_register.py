@@ -112,7 +112,7 @@ def test_known_activations_are_fused_and_no_weight_is_copied(activation, fused):
     with torch.profiler.profile(profile_memory=True) as profile:
         actual = model(**batch()).logits
     assert_close(actual, expected)
-    assert any(event.name == "moe_torch::expert_mlp" for event in profile.events()) == fused
+    assert any(event.name == "_Experts" for event in profile.events()) == fused
     largest = max(event.self_cpu_memory_usage for event in profile.events())
     assert largest < model.model.layers[0].mlp.experts.down_proj.nbytes / 4
 

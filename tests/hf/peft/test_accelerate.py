@@ -79,7 +79,9 @@ def test_every_experts_class_has_pefts_outputs_and_gradients(module, name):
         x, weights = torch.randn(3, 8, requires_grad=True), torch.rand(3, 2, requires_grad=True)
         with torch.profiler.profile() as profile:
             y = model["experts"](x, indices, weights)
-        assert any(event.name.startswith("moe_torch::") for event in profile.events()) == fast
+        # An activation that is not fused runs between the operators of the composed path.
+        ours = ("_Experts", "moe_torch::")
+        assert any(event.name.startswith(ours) for event in profile.events()) == fast
         y.sin().sum().backward()
         results.append((y, x.grad, weights.grad, gradients(model)))
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
