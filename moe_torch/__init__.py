@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from moe_torch.layers.block import MoEBlock
 from moe_torch.layers.experts.grouped_linear import GroupedLinear
-from moe_torch.layers.experts.lora import merge_lora
+from moe_torch.layers.experts.merging import merge_lora
 from moe_torch.layers.experts.mlp import MLPExperts
 from moe_torch.layers.experts.quantize import dequantize_experts
 from moe_torch.layers.experts.shared import SharedExpert

@@ -1,4 +1,4 @@
-"""``add_lora``, which joins the layers' adapters to PEFT's where a model has both."""
+"""``add_lora``: adapters on the experts of a model that has none of PEFT's."""
 
 from typing import TypeVar
 
@@ -14,11 +14,10 @@ Model = TypeVar("Model", bound=nn.Module)
 def add_lora(model: Model, rank: int, alpha: float, *, dtype: torch.dtype | None = None) -> Model:
     """Put a low-rank adapter on both projections of every expert, in place.
 
-    The model computes what it did, and everything is frozen but adapters, ours and PEFT's. Experts
-    that have adapters of this size keep them, and they are unfrozen.
+    The model computes what it did, and everything is frozen but the adapters. Experts that have
+    adapters of this size keep them, and they are unfrozen.
 
-    On a ``PeftModel`` they become part of the active adapter: ``disable_adapter``, ``set_adapter``,
-    ``unload`` and ``save_pretrained`` cover them. To adapt the experts with PEFT itself, see
+    A model has these adapters or PEFT's, never both. To adapt the experts with PEFT, see
     ``moe_torch.hf.accelerate_lora``.
 
     Args:
@@ -37,8 +36,9 @@ def add_lora(model: Model, rank: int, alpha: float, *, dtype: torch.dtype | None
     """
     checks.check_int("rank", rank)
     checks.check_number("alpha", alpha, 0, above=True)
-    from moe_torch.hf.adapters.peft_files import join_peft
+    from moe_torch.hf.adapters.guard import check_no_peft, watch
 
+    check_no_peft(model)
     add_adapters(model, Size(rank, alpha), dtype)
-    join_peft(model, "add_lora")
+    watch(model)
     return model

@@ -24,6 +24,7 @@ from moe_torch.distributed.mesh.meta_buffers import note_meta_buffers
 from moe_torch.distributed.mesh.sharding import layout_of, sharded_experts
 from moe_torch.distributed.mesh.stages import note_stage
 from moe_torch.distributed.mesh.sync import confine, mesh_over, sync_parameters
+from moe_torch.layers import baseline
 from moe_torch.layers.block import MoEBlock
 from moe_torch.layers.common.peft_wrappers import unwrapped
 from moe_torch.layers.common.protocols import is_pipeline_stage
@@ -71,6 +72,7 @@ def fsdp(
         kwargs["ignored_params"] = ignored = {*ignored, *whole}
     if layout is None and given is not None:
         confine(model, given)
+    resume = baseline.suspend(model)
     sync_parameters(model)
     note_meta_buffers(model)
 
@@ -106,6 +108,7 @@ def fsdp(
     for module in chosen:
         if not isinstance(module, FSDPModule):
             fully_shard(module, **in_layers if isinstance(module, sparse) else kwargs)
+    resume()
     model.register_forward_pre_hook(_follow_schedule)
     note_stage(model, layout)
     if any(parameter.requires_grad for parameter in ignored):  # Their gradients stay plain.

@@ -25,6 +25,7 @@ from moe_torch.distributed.mesh.meta_buffers import note_meta_buffers
 from moe_torch.distributed.mesh.sharding import ExpertSharding, split_dim
 from moe_torch.distributed.mesh.stages import note_stage
 from moe_torch.distributed.mesh.sync import broadcast_state
+from moe_torch.layers import baseline
 from moe_torch.layers.common.peft_wrappers import unwrapped, variants
 from moe_torch.layers.common.protocols import LAYOUT, Dim
 from moe_torch.layers.experts.mlp import MLPExperts
@@ -130,6 +131,7 @@ def parallelize(
     check_same({key: repr(value) for key, value in facts.items()}, group)
 
     layout = Layout(mesh, dims, tensor_dim, replicated_dim, pipeline_dim, sequence_dim)
+    resume = baseline.suspend(model)
     broadcast_state(model, layout.mesh)
     vars(model)[LAYOUT] = layout
     note_stage(model, layout)
@@ -153,6 +155,7 @@ def parallelize(
             policy.ledger.dispatcher = layer._dispatcher
         if moving.replicated is not None:
             SharedSeed(layer, moving.replicated, mesh.device_type)
+    resume()
     hide_experts(model)
     note_meta_buffers(model)
     refuse_foreign_shards(

@@ -42,12 +42,16 @@ def divided(matrix: Tensor, scale: Tensor) -> Tensor:
     return (blocks(matrix, rows, columns) / scale.float()[:, None, :, None]).reshape(matrix.shape)
 
 
-def to_integers(weight: Tensor, columns: int, bits: int) -> tuple[Tensor, Tensor]:
-    """int8 values of so many bits, and bf16 scales, as compressed-tensors chooses them."""
+def integer_scale(weight: Tensor, columns: int, bits: int) -> Tensor:
+    """The bf16 scales for integers of so many bits, as compressed-tensors chooses them."""
+    scale = (largest(weight, 1, columns) / ((1 << (bits - 1)) - 0.5)).bfloat16()
+    return scale.masked_fill_(scale == 0, torch.finfo(torch.bfloat16).eps)
+
+
+def nearest_integers(scaled: Tensor, bits: int) -> Tensor:
+    """int8 values of so many bits. It overwrites ``scaled``."""
     half = 1 << (bits - 1)
-    scale = (largest(weight, 1, columns) / (half - 0.5)).bfloat16()
-    scale.masked_fill_(scale == 0, torch.finfo(torch.bfloat16).eps)
-    return divided(weight, scale).round_().clamp_(-half, half - 1).to(torch.int8), scale
+    return scaled.round_().clamp_(-half, half - 1).to(torch.int8)
 
 
 def to_e2m1(values: Tensor) -> Tensor:

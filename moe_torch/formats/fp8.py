@@ -15,11 +15,14 @@ MULTIPLES = 128, 128
 
 
 def pack(weight: Tensor) -> Matrix:
-    # Multiplied by the inverse, so that it rounds as transformers does.
+    # The weight is multiplied by the inverse, so that it rounds as transformers does.
     inverse = (E4M3_MAX / largest(weight, *MULTIPLES)).nan_to_num(posinf=1.0)
     scaled = (blocks(weight, *MULTIPLES) * inverse[:, None, :, None]).reshape(weight.shape)
-    values = scaled.clamp_(-E4M3_MAX, E4M3_MAX).to(E4M3)
-    return Matrix(values.view(torch.uint8)[:, None], inverse.reciprocal())
+    return Matrix(encode(scaled), inverse.reciprocal())
+
+
+def encode(scaled: Tensor) -> Tensor:
+    return scaled.clamp_(-E4M3_MAX, E4M3_MAX).to(E4M3).view(torch.uint8)[:, None]
 
 
 def shape(values: torch.Size) -> tuple[int, int]:

@@ -10,7 +10,7 @@ import itertools
 import torch
 from torch import Tensor
 
-from moe_torch.formats.elements import Matrix, to_integers
+from moe_torch.formats.elements import Matrix, divided, integer_scale, nearest_integers
 from moe_torch.formats.scratch import Scratch
 
 TILE = 64
@@ -18,9 +18,13 @@ MULTIPLES = TILE, 32
 
 
 def pack(weight: Tensor) -> Matrix:
-    integers, scale = to_integers(weight, MULTIPLES[1], 4)
-    codes = (integers + 8).view(torch.uint8)
-    return Matrix(from_rows(codes[:, 0::2] | codes[:, 1::2] << 4), scale.T.contiguous())
+    scale = integer_scale(weight, MULTIPLES[1], 4)
+    return Matrix(encode(divided(weight, scale)), scale.T.contiguous())
+
+
+def encode(scaled: Tensor) -> Tensor:
+    codes = (nearest_integers(scaled, 4) + 8).view(torch.uint8)
+    return from_rows(codes[:, 0::2] | codes[:, 1::2] << 4)
 
 
 def shape(values: torch.Size) -> tuple[int, int]:

@@ -6,15 +6,19 @@
 import torch
 from torch import Tensor
 
-from moe_torch.formats.elements import Matrix, to_integers
+from moe_torch.formats.elements import Matrix, divided, integer_scale, nearest_integers
 from moe_torch.formats.scratch import Scratch
 
 MULTIPLES = 1, 1
 
 
 def pack(weight: Tensor) -> Matrix:
-    integers, scale = to_integers(weight, weight.shape[1], 8)
-    return Matrix(integers.view(torch.uint8)[:, None], scale)
+    scale = integer_scale(weight, weight.shape[1], 8)
+    return Matrix(encode(divided(weight, scale)), scale)
+
+
+def encode(scaled: Tensor) -> Tensor:
+    return nearest_integers(scaled, 8).view(torch.uint8)[:, None]
 
 
 def shape(values: torch.Size) -> tuple[int, int]:

@@ -17,8 +17,11 @@ def pack(weight: Tensor) -> Matrix:
     # The largest value lands in [3.5, 7), so that it rounds to 4 or to 6.
     bits = largest(weight, *MULTIPLES).view(torch.int32)
     scale = (((bits + (1 << 21)) >> 23) - 2).clamp_(0, 252).to(torch.uint8)
-    values = to_e2m1(divided(weight, powers(scale)))
-    return Matrix(values.unflatten(1, (-1, 16)), scale)
+    return Matrix(encode(divided(weight, powers(scale))), scale)
+
+
+def encode(scaled: Tensor) -> Tensor:
+    return torch.unflatten(to_e2m1(scaled), 1, (-1, 16))
 
 
 def shape(values: torch.Size) -> tuple[int, int]:

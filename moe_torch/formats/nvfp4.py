@@ -28,8 +28,11 @@ def pack(weight: Tensor) -> Matrix:
     global_scale = (E4M3_MAX * E2M1_MAX / sizes.amax()).nan_to_num(posinf=1.0).reshape(1)
     scale = (global_scale * (sizes / E2M1_MAX)).clamp_(max=E4M3_MAX).to(E4M3).view(torch.uint8)
     scale.masked_fill_(scale == 0, _UNUSED_SCALE)
-    values = to_e2m1(divided(weight, _divided_scale(scale, global_scale)))
-    return Matrix(values.unflatten(1, (-1, 8)), scale, global_scale)
+    return Matrix(encode(divided(weight, _divided_scale(scale, global_scale))), scale, global_scale)
+
+
+def encode(scaled: Tensor) -> Tensor:
+    return torch.unflatten(to_e2m1(scaled), 1, (-1, 8))
 
 
 def shape(values: torch.Size) -> tuple[int, int]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moe_torch.formats import fp8, int4, int8, mxfp4, nvfp4
-from moe_torch.formats.elements import Matrix, blocks
+from moe_torch.formats.elements import Matrix, blocks, divided
 from moe_torch.formats.scratch import Scratch
 
 
@@ -18,6 +18,9 @@ class Format(Protocol):
 
     def pack(self, weight: Tensor) -> Matrix:
         """Round a finite fp32 ``[N, K]`` to nearest."""
+
+    def encode(self, scaled: Tensor) -> Tensor:
+        """The values nearest to an fp32 ``[N, K]`` over its factors, which this may overwrite."""
 
     def shape(self, values: torch.Size) -> tuple[int, int]:
         """``(N, K)``, from the shape of a matrix's values."""
@@ -82,6 +85,12 @@ def pack(weight: Tensor, format: str) -> Matrix:
     return FORMATS[format].pack(weight.float().contiguous())
 
 
+def pack_onto(weight: Tensor, grid: Matrix, format: str) -> Matrix:
+    """Round with the scales of ``grid``, so that a weight which lies on it does not move."""
+    scaled = divided(weight.float().contiguous(), FORMATS[format].factors(grid))
+    return grid._replace(values=FORMATS[format].encode(scaled.nan_to_num_(0.0)))
+
+
 def unpack(matrix: Matrix, format: str, dtype: torch.dtype, scratch: Scratch) -> Tensor:
     factors = FORMATS[format].factors(matrix)
     work = dtype if factors.dtype == dtype and dtype.itemsize == 2 else torch.float32
@@ -107,9 +116,9 @@ def stack(matrices: Iterable[Matrix], count: int, format: str) -> Packed:
 
 def check_size(name: str, shape: tuple[int, ...], format: str) -> None:
     """Require matrices ``[..., N, K]`` that ``pack`` can take."""
-    if not _fits(shape, format):
+    if not fits(shape, format):
         rows, columns = FORMATS[format].MULTIPLES
-        others = ", ".join(repr(other) for other in FORMATS if _fits(shape, other))
+        others = ", ".join(repr(other) for other in FORMATS if fits(shape, other))
         raise ValueError(
             f"{name} has matrices of {shape[-2]} outputs by {shape[-1]} inputs, and {format!r} "
             f"needs multiples of {rows} by {columns}; formats that fit: {others}"
@@ -125,5 +134,5 @@ def check_finite(name: str, weight: Tensor) -> None:
         raise ValueError(f"{name} holds NaN or infinite values, which cannot be quantised")
 
 
-def _fits(shape: tuple[int, ...], format: str) -> bool:
+def fits(shape: tuple[int, ...], format: str) -> bool:
     return not any(size % n for size, n in zip(shape[-2:], FORMATS[format].MULTIPLES, strict=True))

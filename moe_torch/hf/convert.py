@@ -1,60 +1,26 @@
 """Swapping transformers' MoE blocks for ours."""
 
-from collections.abc import Hashable
-from dataclasses import replace
+import math
 from functools import partial
-from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack
+from typing import Any, TypeVar, Unpack
 
-import torch
 from torch import nn
 
-from moe_core import checks
-from moe_torch import internals
 from moe_torch.hf import private_api
-from moe_torch.hf.blocks import find, mask_hooks
+from moe_torch.hf.adapters.guard import watch, watch_peft
+from moe_torch.hf.blocks import mask_hooks
 from moe_torch.hf.blocks.block import ConvertedBlock, converted_blocks
-from moe_torch.hf.blocks.copies import rewrapped, share_members
-from moe_torch.hf.blocks.experts import share_experts
-from moe_torch.hf.blocks.families import Family, check_honoured
-from moe_torch.hf.blocks.family_forward import keep_placement
-from moe_torch.hf.blocks.probe import probe
-from moe_torch.hf.blocks.probe_copy import kind_of
+from moe_torch.hf.blocks.copies import share_members
+from moe_torch.hf.blocks.swap import Options, convert_block, convert_blocks
 from moe_torch.hf.peft.accelerate import try_peft
 from moe_torch.hf.saving import GuardedSave
-from moe_torch.layers.common.peft_wrappers import router_weight, variants
+from moe_torch.layers.experts.factors import SIDES
 from moe_torch.layers.experts.mlp import MLPExperts
-from moe_torch.layers.experts.recompute import Recompute
-from moe_torch.layers.router.policy import BIAS_NAME, RoutingPolicy, policy_of
-from moe_torch.layers.router.rules import Rules
+from moe_torch.layers.experts.weights import matrix_shape
+from moe_torch.layers.router.policy import BIAS_NAME, policy_of
 from moe_torch.layers.sparse_mlp import SparseMLP
 
 Model = TypeVar("Model", bound=nn.Module)
-
-_Kinds = dict[Hashable, tuple[type[ConvertedBlock], Family]]
-
-
-class Options(TypedDict, total=False):
-    """As in ``Router``, and from ``recompute`` on as in ``MLPExperts``."""
-
-    policy: str
-    noise: str | None
-    noise_eps: float
-    noise_std: float | None
-    capacity_factor_train: float | None
-    capacity_factor_eval: float | None
-    min_capacity: int
-    drop_priority: str
-    bias_rate: float | None
-    bias_rule: str
-    balance_coef: float
-    sequence_balance_coef: float
-    z_coef: float
-    balance_scope: str
-    recompute: str | None
-    recompute_threshold: float
-    dropout: float
-    fused: bool
-    backend: str
 
 
 def replace_moe_layer(model: Model, **options: Unpack[Options]) -> Model:
@@ -85,32 +51,12 @@ def replace_moe_layer(model: Model, **options: Unpack[Options]) -> Model:
         True
     """
     _check_module("model", model)
-    if find.is_block(model):
-        raise ValueError(
-            f"model is itself a MoE block ({type(model).__name__}), which cannot be swapped in "
-            "place; use block = from_native_module(block)"
-        )
-    blocks = {
-        name: module
-        for name, module in model.named_modules()
-        if find.is_block(module) and not find.is_in_vision_tower(module)
-    }
-    if not blocks:
-        raise ValueError(
-            f"model ({type(model).__name__}) has no MoE block of transformers; "
-            "moe_torch.hf.upcycle makes a dense model sparse"
-        )
-    kinds: _Kinds = {}
-    plans = {block: _plan(name, block, options, kinds) for name, block in blocks.items()}
-    converted = {block: _carry_out(plan) for block, plan in plans.items()}
-    for block, layer in converted.items():
-        if layer is not block:
-            keep_placement(block, layer)
-    for parent in list(model.modules()):
-        for name, child in internals.children(parent).items():
-            if child in converted:
-                setattr(parent, name, converted[child])
+    convert_blocks(model, options)
     _connect(model)
+    watch_peft()
+    # A model with a name came from a folder, against which its adapters are saved.
+    if vars(model).get("name_or_path") and not any(p.is_meta for p in model.parameters()):
+        watch(model)
     return model
 
 
@@ -125,81 +71,9 @@ def from_native_module(
         **options: As in ``replace_moe_layer``.
     """
     _check_module("block", block)
-    layer = _carry_out(_plan("block", block, options, {}))
+    layer = convert_block(block, options)
     if return_gate_logits:
         layer.return_gate_logits, layer._reports_weights = True, False
-    return layer
-
-
-class _Plan(NamedTuple):
-    """A checked conversion that has changed nothing yet."""
-
-    layer: ConvertedBlock
-    rules: Rules
-    recompute: Recompute
-    settings: dict[str, Any]  # Attributes of the experts.
-
-
-def _plan(name: str, block: nn.Module, options: Options, kinds: _Kinds) -> _Plan:
-    if unknown := sorted(options.keys() - Options.__annotations__.keys()):
-        raise TypeError(
-            f"unknown option {unknown[0]!r}; expected some of {', '.join(Options.__annotations__)}"
-        )
-    if isinstance(block, ConvertedBlock):
-        layer = block
-    else:
-        family = find.family_of(name, block)
-        if (key := kind_of(block)) not in kinds:
-            kinds[key] = probe(name, block, family)
-        kind, family = kinds[key]
-        layer = kind(block, family, rewrapped(block.get_submodule("experts"), share_experts))
-    family, experts, policy = layer._family, layer._stacked, _existing_policy(layer)
-    rules = Rules(**family.scoring) if policy is None else policy.rules
-
-    given = check_honoured(name, family, options)
-    if rules.has_bias and given.get("bias_rate", 0) is None:
-        raise ValueError(f"{name} already has a balancing bias; bias_rate=0.0 holds it still")
-    mode = given.pop("recompute", experts._recompute.mode)
-    recompute = Recompute(mode, given.pop("recompute_threshold", experts._recompute.threshold))
-    settings = {key: given.pop(key, getattr(experts, key)) for key in ("dropout", "fused")}
-    checks.check_number("dropout", settings["dropout"], 0, 1)
-    checks.check_option("fused", settings["fused"], (True, False))
-    settings["backend"] = given.get("backend", experts.backend)
-    return _Plan(layer, replace(rules, **given), recompute, settings)
-
-
-def _existing_policy(layer: ConvertedBlock) -> RoutingPolicy | None:
-    return vars(layer).get("_policy_in_use") or policy_of(variants(layer._router)[0])
-
-
-def _carry_out(plan: _Plan) -> ConvertedBlock:
-    layer, rules, recompute, settings = plan
-    family, router = layer._family, variants(layer._router)[0]
-    policy = _existing_policy(layer) or RoutingPolicy(rules, router)
-    layer._adopt(policy)
-    policy.rules = rules
-    if not family.weighs:
-        policy.cannot_replay = (
-            f"the router of {family.native.__name__} weighs experts by a rule of its own, which "
-            "cannot be given another choice"
-        )
-    if rules.bias_rate is not None:
-        policy.has_added_bias = family.bias is None
-        for holder, name in layer._bias_places():
-            bias = getattr(holder, name, None)
-            if bias is None:
-                bias = torch.zeros(rules.num_experts, device=router_weight(router).device)
-            elif isinstance(bias, nn.Parameter):  # FSDP would shard it, and cast it.
-                bias = bias.detach()
-                delattr(holder, name)
-            holder.register_buffer(name, bias.float())
-    experts: Any
-    for experts in variants(layer.experts):
-        old = experts._recompute
-        if (old.mode, old.threshold) != (recompute.mode, recompute.threshold):
-            experts._recompute = recompute
-        for key, value in settings.items():
-            setattr(experts, key, value)
     return layer
 
 
@@ -215,6 +89,7 @@ def _connect(model: nn.Module) -> None:
     ]
     for owner in owners:
         vars(owner)["save_pretrained"] = GuardedSave(owner)
+        vars(owner)["num_parameters"] = partial(_num_parameters, owner)
         private_api.set_initializer(owner, partial(_init_weights, owner))
         stacks = {
             name: blocks
@@ -226,6 +101,16 @@ def _connect(model: nn.Module) -> None:
             carrier = mask_hooks.connect(owner, tuple(stacks), outer)
             for block in (block for blocks in stacks.values() for block in blocks.values()):
                 block._carrier = carrier
+
+
+def _num_parameters(model: Any, only_trainable: bool = False, *args: Any, **kwargs: Any) -> int:
+    """transformers' count, with packed experts' weights in place of their bytes."""
+    count: int = type(model).num_parameters(model, only_trainable, *args, **kwargs)
+    for experts in () if only_trainable else model.modules():
+        if isinstance(experts, MLPExperts) and experts.storage.is_packed:
+            count -= sum(tensor.numel() for tensor in experts.storage.tensors(experts).values())
+            count += experts.num_experts * sum(math.prod(matrix_shape(experts, s)) for s in SIDES)
+    return count
 
 
 def _init_weights(model: Any, module: nn.Module) -> None:

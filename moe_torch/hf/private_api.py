@@ -6,6 +6,7 @@ only some objects carry is read from their ``vars``, once a trial has shown it t
 
 import copy
 import inspect
+import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -133,7 +134,7 @@ def set_initializer(model: nn.Module, function: Callable[[nn.Module], None]) -> 
 
 @trial("transformers", "reading and writing folders")
 def try_folders() -> bool:
-    from transformers import conversion_mapping, core_model_loading
+    from transformers import PreTrainedModel, conversion_mapping, core_model_loading
     from transformers.quantizers import base
 
     operations = ("MergeModulelist", "Concatenate", "WeightRenaming", "rename_source_key")
@@ -141,6 +142,7 @@ def try_folders() -> bool:
         has(
             core_model_loading, *operations, "WeightConverter.add_tensor", "WeightConverter.convert"
         )
+        and has(PreTrainedModel, "_keys_to_ignore_on_load_unexpected", "is_remote_code")
         and has(conversion_mapping, "get_model_conversion_mapping")
         and mentions(core_model_loading.revert_weight_conversion, "_weight_conversions")
         and mentions(base, "_is_quantized")
@@ -209,6 +211,29 @@ def as_stored(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     fresh: Any = object.__new__(next(c for c in type(model).__mro__ if "FSDP" not in c.__name__))
     vars(fresh).update({k: v for k, v in vars(model).items() if k != "_weight_conversions"})
     return dict(revert_weight_conversion(fresh, dict(state)))
+
+
+def is_ignored(model: Any, key: str) -> bool:
+    """Whether the family knows a stored key, and has no use for it on purpose."""
+    return any(
+        re.search(pattern, key) for pattern in model._keys_to_ignore_on_load_unexpected or ()
+    )
+
+
+def save_code(model: Any, folder: Any, config: Any) -> None:
+    """Copy the modules of a model whose code came with its folder, and name them in ``config``."""
+    if model.is_remote_code():
+        from transformers.dynamic_module_utils import custom_object_save
+
+        custom_object_save(model, folder, config=config)
+
+
+def offloaded_value(model: Any, name: str) -> Tensor:
+    """A parameter that a ``device_map`` keeps on the CPU, and shows on the meta device."""
+    from transformers.integrations.accelerate import load_offloaded_parameter
+
+    value: Tensor = load_offloaded_parameter(model, name)
+    return value
 
 
 def forget_quantizer(model: Any) -> None:

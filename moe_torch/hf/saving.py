@@ -1,22 +1,31 @@
-"""Saving models and tensors, and refusing what stock transformers would then run differently."""
+"""``save_pretrained``: one way to a folder for dense, packed, offloaded and sharded models."""
 
-import inspect
 import os
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
-from moe_torch.hf import private_api
-from moe_torch.hf.blocks.block import ConvertedBlock, converted_blocks
-from moe_torch.hf.folders.writing import Writer
+from moe_torch.hf.adapters import changes
+from moe_torch.hf.adapters.guard import save_arguments
+from moe_torch.hf.adapters.saving import save_peft
+from moe_torch.hf.adapters.wrappers import has_peft_adapter, is_transformers_model
+from moe_torch.hf.blocks.block import converted_blocks
+from moe_torch.hf.folders.files import CONFIG
+from moe_torch.hf.folders.source import source_of
+from moe_torch.hf.peft.accelerate import peft_layers
 from moe_torch.layers.common.init import is_dtensor
 
-_VERSION_KEY, _VERSION = "moe_torch_format", 1
-_NOT_FOR_OUR_FILES = ("push_to_hub", "variant", "distributed_checkpoint")
-_SAVE_ANYWAY = "pass allow_stock_mismatch=True to save it all the same"
+if TYPE_CHECKING:
+    from moe_torch.hf.folders.export import Export
+
+SHARD_BYTES = 10**9  # A shard is held in memory while it is written.
+_NOT_FOR_OUR_FILES = {
+    "push_to_hub": "save, and then call model.push_to_hub or upload the folder",
+    "variant": "leave it out, and save to a folder of its own",
+    "distributed_checkpoint": "leave it out, or call moe_torch.distributed.save_checkpoint",
+}
 
 
 def save_pretrained(
@@ -28,89 +37,100 @@ def save_pretrained(
 ) -> None:
     """Write a folder in the publisher's format, which stock transformers loads.
 
-    Packed experts stay packed: as GPT-OSS's MXFP4, as block-scaled FP8, or as compressed-tensors.
-    A converted model's own ``save_pretrained`` does the same.
+    Packed experts stay packed, in the scheme that they were loaded from if they still fit it. What
+    the model does not use of its source, such as a vision tower, is copied, and so is the
+    tokenizer. A converted model's own ``save_pretrained`` does the same.
 
-    For a sharded model every rank must call it. No rank holds more of the others' experts than one
-    projection of one layer, and a failure leaves an earlier export in ``path`` as it was.
+    A failure or a kill leaves an earlier export in ``path`` as it was. For a sharded model every
+    rank must call it, and none holds more of the others' experts than one projection of one layer.
 
     Args:
         model: A transformers model.
         path: The folder, which is made if need be. All ranks must see it.
         allow_stock_mismatch: Save although stock transformers would compute something else, or
-            could not read the experts. ``from_pretrained`` reads them.
-        **kwargs: For transformers' ``save_pretrained``.
+            could not read the experts. ``from_pretrained`` gives the same model.
+        **kwargs: ``max_shard_size``, ``state_dict``, ``is_main_process`` and
+            ``save_original_format``, as in transformers.
 
     Raises:
-        ValueError: Stock transformers would not load the same model. Nothing has been written.
+        ValueError: Loading would not give the same model. Nothing has been written.
     """
-    if not hasattr(type(model), "base_model_prefix"):
+    if not is_transformers_model(model):
         raise TypeError(
             f"model must be a transformers model, got {type(model).__name__}; a PeftModel saves "
             "its adapter by itself, and merge_and_unload() gives a model to save here"
         )
-    if not allow_stock_mismatch:
-        for name, block in converted_blocks(model).items():
-            if block._stacked.adapter is not None:
-                raise ValueError(
-                    f"{name} has LoRA adapters, which stock transformers would ignore; call "
-                    "moe_torch.merge_lora(model) first, or moe_torch.hf.save_lora(model, path)"
-                )
-        check_stock_routing(model, with_buffers=True)
-    write_model(model, path, allow_stock_mismatch, **kwargs)
+    if has_peft_adapter(model):
+        save_peft(model, path, allow_stock_mismatch, kwargs)
+    else:
+        write_model(model, Path(path), allow_stock_mismatch, kwargs)
 
 
 def write_model(
-    model: Any, path: str | os.PathLike[str], allow_stock_mismatch: bool, **kwargs: Any
+    model: Any,
+    path: Path,
+    allow_stock_mismatch: bool,
+    options: dict[str, Any],
+    resumes: bool = False,
 ) -> None:
-    """``save_pretrained``, whatever the routing and the adapters are."""
-    is_peft = not hasattr(type(model), "base_model_prefix")
-    own = {
-        name: b._stacked
-        for name, b in converted_blocks(model).items()
-        if b._stacked.storage.is_packed
-    }
-    is_gathered = kwargs.get("state_dict") is not None and not own
-    is_sharded = not is_gathered and any(
-        is_dtensor(b._stacked.down_proj) for b in converted_blocks(model).values()
-    )
-    if is_peft or private_api.saves_only_adapters(model) or not (own or is_sharded):
-        type(model).save_pretrained(model, path, **kwargs)
+    """A checkpoint, from which a trainer ``resumes``, also holds what is not of the model's class."""
+    from transformers.utils.hub import convert_file_size_to_int
+
+    for key in (key for key in _NOT_FOR_OUR_FILES if options.get(key)):
+        raise ValueError(f"{key} does not work with a converted model; {_NOT_FOR_OUR_FILES[key]}")
+    most_bytes = convert_file_size_to_int(options.get("max_shard_size", SHARD_BYTES))
+    state = options.get("state_dict")
+    if not converted_blocks(model) and any(map(is_dtensor, model.parameters())):
+        type(model).save_pretrained(model, path, **options)  # transformers has sharded it.
         return
-    own = (
-        {name: block._stacked for name, block in converted_blocks(model).items()}
-        if is_sharded
-        else own
-    )
-    for name, experts in own.items():
-        if model.get_submodule(name).experts is not experts:
-            raise ValueError(f"{name} has PEFT's adapters; merge or unload them, or let PEFT save")
-    if refused := [key for key in _NOT_FOR_OUR_FILES if kwargs.get(key)]:
-        raise ValueError(f"{refused[0]} does not work with packed or sharded experts; leave it out")
-    group = _checked_group(model) if is_sharded else None
-    if is_sharded:
-        kwargs.pop("is_main_process", None)
-    writer = Writer(model, is_sharded, kwargs.get("save_original_format", True))
-    if not allow_stock_mismatch and (obstacle := writer.stock_obstacle()) is not None:
+    if not (is_sharded(model, state) or _is_first(options)):
+        return
+    export = checked_export(model, allow_stock_mismatch, options, resumes)
+    before = _base_config(model)
+    try:
+        export.write(path, most_bytes)
+    finally:  # Ctrl-C can come when the new files are already in place.
+        if _base_config(model) not in (None, before):
+            if (source := source_of(model)) is not None:
+                source.options = {}
+            changes.mark(model, is_stored=True)  # This export is now the base of its adapters.
+
+
+def _base_config(model: nn.Module) -> tuple[int, int] | None:
+    """What tells a new config file in the folder that the model names as its base."""
+    file = Path(vars(model).get("name_or_path") or os.devnull, CONFIG)
+    return ((status := file.stat()).st_ino, status.st_mtime_ns) if file.is_file() else None
+
+
+def checked_export(
+    model: Any, allow_stock_mismatch: bool, options: dict[str, Any], resumes: bool = False
+) -> "Export":
+    """A save that has written nothing yet. It is a collective if the model is sharded."""
+    from moe_torch.distributed.mesh.sync import whole_group
+    from moe_torch.hf.folders.export import Export
+
+    for name in peft_layers(model):
         raise ValueError(
-            f"stock transformers would not load {next(iter(own))}.experts: {obstacle}. Call "
-            "moe_torch.dequantize_experts(model) first, or pass allow_stock_mismatch=True and "
-            "load the folder with moe_torch.hf.from_pretrained"
+            f"{name} is a layer of PEFT's, which no loader of a whole model builds; call "
+            "merge_and_unload() on its PeftModel first, or save the adapter with that model's "
+            "save_pretrained"
         )
-    from moe_torch.hf.folders.export import export
+    state = options.get("state_dict")
+    group = whole_group(model) if is_sharded(model, state) else None
+    export = Export(model, group, state, options.get("save_original_format", True), resumes)
+    if not allow_stock_mismatch:
+        export.check_stock_loads()
+    return export
 
-    export(model, writer, Path(path), group, **kwargs)
+
+def is_sharded(model: nn.Module, state: Any) -> bool:
+    return any(map(is_dtensor, state.values() if state else model.parameters()))
 
 
-def _checked_group(model: nn.Module) -> Any:
-    from moe_torch.distributed.mesh.sync import group_of
-
-    if (group := group_of(model)) is not None and group.size() != dist.get_world_size():
-        raise ValueError(
-            "the model is on only some of the ranks, as a pipeline stage is; load its checkpoint "
-            "into a whole model, and save that"
-        )
-    return group
+def _is_first(options: dict[str, Any]) -> bool:
+    """Whether this process writes a model that every rank holds whole, by transformers' rule."""
+    is_first = not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
+    return is_first and bool(options.get("is_main_process", True))
 
 
 class GuardedSave:
@@ -120,64 +140,5 @@ class GuardedSave:
         self.model = model
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
-        stock: Any = type(self.model)
-        names = list(inspect.signature(stock.save_pretrained).parameters)[1:]
-        options = dict(zip(names, args, strict=False), **kwargs)
-        if "save_directory" not in options:
-            raise TypeError("save_pretrained needs save_directory")
-        save_pretrained(self.model, options.pop("save_directory"), **options)
-
-
-def check_stock_routing(
-    model: nn.Module, *, with_buffers: bool, way_out: str = _SAVE_ANYWAY
-) -> None:
-    """Raise if stock transformers would route differently, given the saved buffers or not."""
-    for name, block in converted_blocks(model).items():
-        rules = block._policy.rules
-        lost = rules.bias_rate is not None and (block._has_foreign_bias or not with_buffers)
-        causes = {
-            "a balancing bias": lost,
-            f"top_k={rules.top_k}, unlike config.num_experts_per_tok": not _has_top_k(model, block),
-            "capacity_factor_eval": rules.capacity_factor_eval is not None,
-            "policy='expert_choice'": rules.policy == "expert_choice",
-        }
-        for cause in (cause for cause, present in causes.items() if present):
-            raise ValueError(
-                f"{name} has {cause}, so stock transformers would load what is saved and then "
-                f"route differently; {way_out}"
-            )
-
-
-def _has_top_k(model: Any, block: ConvertedBlock) -> bool:
-    """Whether the top-k is the one that the block was built with, or is in the config now."""
-    first, now = block._family.scoring["top_k"], block._policy.rules.top_k
-    config = model.config.get_text_config() if hasattr(model, "config") else None
-    return now in (first, getattr(config, "num_experts_per_tok", None))
-
-
-def write_tensors(file: Path, tensors: Mapping[str, Tensor]) -> None:
-    """Replace ``file`` only once the new one is whole."""
-    from safetensors.torch import save_file
-
-    file.parent.mkdir(parents=True, exist_ok=True)
-    partial = file.with_name(f"{file.name}.partial")
-    dense = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
-    save_file(dense, partial, {"format": "pt", _VERSION_KEY: str(_VERSION)})
-    partial.replace(file)
-
-
-def read_tensors(file: Path) -> dict[str, Tensor]:
-    from safetensors import SafetensorError, safe_open
-
-    try:
-        with safe_open(file, "pt") as stored:
-            version = int((stored.metadata() or {}).get(_VERSION_KEY, _VERSION))
-            tensors = {key: stored.get_tensor(key) for key in stored.keys()}  # noqa: SIM118
-    except (OSError, SafetensorError) as error:
-        raise ValueError(f"{file} is not a whole safetensors file: {error}") from error
-    if version > _VERSION:
-        raise ValueError(
-            f"{file} has format version {version}, and this release reads up to {_VERSION}; "
-            "upgrade moe-torch"
-        )
-    return tensors
+        path, options = save_arguments(self.model, args, kwargs)
+        save_pretrained(self.model, path, **options)

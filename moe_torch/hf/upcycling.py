@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from moe_core import checks
 from moe_torch.hf import private_api
 from moe_torch.hf.blocks.families import stock_name
-from moe_torch.hf.convert import Options, replace_moe_layer
+from moe_torch.hf.blocks.swap import Options
+from moe_torch.hf.convert import replace_moe_layer
 
 # By model type: the prefixes of the dense family's class names, and of the sparse one's.
 _PREFIXES = {

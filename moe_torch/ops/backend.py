@@ -12,7 +12,7 @@ BACKENDS = ("auto", "torch", "triton")
 
 
 class Operands(NamedTuple):
-    """What both passes of the fused operation read. Dense weights have the dtype of ``x``."""
+    """What both passes of the fused operation read. Only offloaded weights differ in dtype."""
 
     x: Tensor  # [T, H]
     weights: Tensor  # [T, k], fp32 or fp64

@@ -26,7 +26,7 @@ def composed_mlp(
     dropout_factors: Tensor | None = None,
 ) -> Tensor:
     """Permute, project, activate, project and combine. ``dropout_factors`` replaces the draw."""
-    up, down = up.to(x.dtype), down.to(x.dtype)
+    up, down = up.to(x.dtype, spec.offloaded), down.to(x.dtype, spec.offloaded)
     value, gradient = (round_value, round_gradient) if spec.fp8 else (_unchanged, _unchanged)
 
     def stack(p: Projection) -> Projection:
@@ -54,7 +54,7 @@ def _unchanged(tensor: Tensor) -> Tensor:
 
 
 def _project(rows: Tensor, p: Projection, counts: Tensor, backend: str) -> Tensor:
-    if isinstance(p.data, Tensor) and p.data.device == rows.device:
+    if isinstance(p.data, Tensor) and (p.data.device, p.data.dtype) == (rows.device, rows.dtype):
         out = grouped_linear(rows, p.data, counts, p.bias, backend=backend)
     else:
         out = frozen_product(rows, p.data, counts, backend)

@@ -38,11 +38,10 @@ def fused_mlp(
     if is_few and not (learning or step.dropout or spec.fp8):
         return decoding.decode(Operands(x, weights, up, down, step), indices)
 
-    # Packed weights are unpacked to the dtype of the rows, and all else is cast to it.
-    if any(t is not None and t.dtype != x.dtype for t in (*up[1:4], *down[1:4])) or any(
-        isinstance(p.data, Tensor) and p.data.dtype != x.dtype for p in (up, down)
-    ):
-        up, down = up.to(x.dtype), down.to(x.dtype)
+    # The backend casts packed and offloaded weights as it reads them, so that no copy is saved.
+    dense = () if spec.offloaded else (up.data, down.data)
+    if any(isinstance(t, Tensor) and t.dtype != x.dtype for t in (*dense, *up[1:4], *down[1:4])):
+        up, down = up.to(x.dtype, spec.offloaded), down.to(x.dtype, spec.offloaded)
         stacks, forms = flatten(up, down)
     seed = torch.randint(2**62, (), device=x.device) if step.dropout else None
     tensors = (x, weights, *stacks)

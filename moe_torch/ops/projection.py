@@ -36,10 +36,11 @@ class Projection(NamedTuple):
             return Projection(self.data.mT)
         return Projection(self.data.mT, None, self.lora_b.mT, self.lora_a.mT, self.lora_scale)
 
-    def to(self, dtype: torch.dtype) -> "Projection":
-        """Packed weights stay as they are: they are unpacked to the dtype of the rows."""
+    def to(self, dtype: torch.dtype, offloaded: bool) -> "Projection":
+        """Packed and ``offloaded`` weights stay as they are, for the backend to cast."""
         data, bias, a, b = (
-            t.to(dtype) if isinstance(t, Tensor) and t.dtype != dtype else t for t in self[:4]
+            t.to(dtype) if isinstance(t, Tensor) and not (offloaded and t is self.data) else t
+            for t in self[:4]
         )
         return Projection(data, bias, a, b, self.lora_scale)  # type: ignore[arg-type]
 

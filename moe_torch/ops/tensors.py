@@ -17,12 +17,12 @@ Result = TypeVar("Result")
 DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 
-def compute_dtype(x: Tensor) -> torch.dtype:
-    """The dtype in which a matrix product would take ``x``: autocast's, or its own."""
-    device = x.device.type
-    if x.dtype != torch.float64 and device != "meta" and torch.is_autocast_enabled(device):
+def compute_dtype(x: Tensor, dtype: torch.dtype | None = None) -> torch.dtype:
+    """The dtype in which a matrix product would take ``x``, or a ``dtype`` on its device."""
+    device, dtype = x.device.type, dtype or x.dtype
+    if dtype != torch.float64 and device != "meta" and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
-    return x.dtype
+    return dtype
 
 
 def check_operands(name: str, x: Tensor, **parameters: Tensor | None) -> None:
@@ -38,7 +38,8 @@ def check_operands(name: str, x: Tensor, **parameters: Tensor | None) -> None:
 
 
 def check_dtype(name: str, x: Tensor, label: str, parameter: Tensor) -> None:
-    if parameter.dtype != x.dtype and compute_dtype(parameter) != compute_dtype(x):
+    # The parameter may be offloaded, so it is the autocast of the device of x that counts.
+    if parameter.dtype != x.dtype and compute_dtype(x, parameter.dtype) != compute_dtype(x):
         raise TypeError(
             f"{name} has dtype {x.dtype} but {label} has {parameter.dtype}; "
             "cast one of them, or use torch.autocast"

@@ -12,6 +12,7 @@ from torch.optim.optimizer import ParamsT
 
 from moe_core import checks
 from moe_torch.layers.common.init import is_dtensor, local_part
+from moe_torch.layers.common.peft_wrappers import adapted_stack, peft_swaps_factors, unwrapped
 from moe_torch.layers.common.protocols import Dim
 from moe_torch.layers.experts.grouped_linear import GroupedLinear
 from moe_torch.layers.experts.mlp import MLPExperts
@@ -32,6 +33,17 @@ class _Stack(NamedTuple):
     transposed: bool = False
     parts: int = 1  # 2 for a gate beside an up projection.
     interleaved: bool = False
+    # PEFT keeps all experts' factors in one matrix: A in bands of rows, and B by columns in turn.
+    flat: tuple[str, int] | None = None  # These are "A" or "B", and the number of experts.
+
+    def by_expert(self, tensor: Tensor) -> Tensor:
+        """A view of the parameter, or of its gradient, that counts the experts first."""
+        if self.flat is None:
+            return tensor
+        factor, count = self.flat
+        if factor == "A":
+            return torch.unflatten(tensor, 0, (count, -1))
+        return torch.unflatten(tensor, 1, (-1, count)).permute(2, 0, 1)
 
     def matrices(self, tensor: Tensor) -> Tensor:
         """A view ``[E, parts, outputs, inputs]``."""
@@ -127,6 +139,12 @@ class Muon(Optimizer):
                     "params holds a parameter that model does not; build the optimizer after "
                     "parallelize and fsdp"
                 )
+            stack = self._stacks.get(parameter)
+            if stack is not None and stack.flat is not None and is_dtensor(parameter):
+                raise ValueError(
+                    f"params holds {self._names[parameter]}, whose experts FSDP has cut across; "
+                    "train it with AdamW, or adapt the experts with moe_torch.add_lora"
+                )
             is_matrix = parameter.dim() == 2 and parameter not in self._stacks
             if not (is_matrix or self._stacks.get(parameter)) or parameter.is_complex():
                 raise ValueError(
@@ -148,6 +166,9 @@ class Muon(Optimizer):
         groups = _groups_with_other_parts(parameter, stack is not None)
         if stack is None:
             weight, grad, average = weight[None], grad[None], average[None]
+        elif stack.flat is not None:
+            weight, grad, average = map(stack.by_expert, (weight, grad, average))
+            shape, box = weight.shape[1:], ()
         else:
             shape, box = shape[1:], box[1:]
         lr, momentum = float(group["lr"]), group["momentum"]
@@ -173,6 +194,7 @@ def _stacks(model: nn.Module) -> Iterator[tuple[Tensor, _Stack | None]]:
     for module in model.modules():
         if isinstance(module, GroupedLinear):
             yield from ((p, _Stack() if p.dim() == 3 else None) for p in module.parameters())
+        yield from _peft_stacks(module)
         if not isinstance(module, MLPExperts):
             continue
         dims = module.storage.dims(module)
@@ -183,6 +205,22 @@ def _stacks(model: nn.Module) -> Iterator[tuple[Tensor, _Stack | None]]:
                 has_gate = module.gated and name in (module.storage.names[0], "adapter.in_b")
                 transposed = module.transposed and Dim.RANK not in dims[name]
                 yield parameter, _Stack(transposed, 1 + has_gate, has_gate and module.interleaved)
+
+
+def _peft_stacks(wrapper: Any) -> Iterator[tuple[Tensor, _Stack | None]]:
+    """The factors of PEFT's LoRA on stacked experts. Only converted experts tell their layout."""
+    if (name := adapted_stack(wrapper)) is None:
+        return
+    experts = unwrapped(wrapper)
+    for factor, linears in (("A", wrapper.lora_A), ("B", wrapper.lora_B)):
+        stack = None
+        if isinstance(experts, MLPExperts):
+            is_swapped = peft_swaps_factors(experts, experts.transposed)
+            has_gate = experts.gated and name == experts.storage.names[0]
+            has_gate &= (factor == "A") == is_swapped  # That factor is on the output's side.
+            flat = (factor, experts.num_experts)
+            stack = _Stack(is_swapped, 1 + has_gate, has_gate and experts.interleaved, flat)
+        yield from ((linear.weight, stack) for linear in linears.values())
 
 
 def _groups_with_other_parts(parameter: Any, stacked: bool) -> list[dist.ProcessGroup]:

@@ -101,15 +101,16 @@ def test_ctrl_c_during_a_save_exits_as_an_interrupt_and_keeps_the_checkpoint(cap
     assert contents() == before
 
 
-def test_a_run_warns_before_its_first_step_that_it_will_replace_another(capsys):
+def test_a_run_does_not_replace_another_runs_checkpoint(capsys):
     assert train("--steps=3 --resume=./run/ --save=run") == 0
     assert train("--steps=1 --save=other") == 0
     assert not capsys.readouterr().err
-    with mock.patch.object(Trainer, "step", side_effect=KeyboardInterrupt):
-        for flags in ("--save=run", "--save=run --resume=other"):
-            assert train(flags) == 130
-            (line,) = capsys.readouterr().err.splitlines()
-            assert "warning: --save run holds a checkpoint" in line
+    before = contents()
+    for flags in ("--save=run", "--save=run --resume=other"):
+        assert train(flags) != 0
+        (line,) = capsys.readouterr().err.splitlines()
+        assert "--save run holds another run's checkpoint; add --resume run" in line
+    assert contents() == before
 
 
 @pytest.mark.parametrize("flag", ["--log", "--profile", "--record", "--heat-map"])

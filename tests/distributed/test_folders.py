@@ -9,15 +9,15 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
+from moe_torch import add_lora, hf, quantize_experts
 from moe_torch import distributed as md
-from moe_torch import hf, quantize_experts
 from moe_torch.hf.folders.files import Files
 from moe_torch.layers.experts.mlp import find_experts
 from tests.distributed.models import Setup, assert_same, gradients
 from tests.distributed.ranks import mesh_of, run
 from tests.hf.folders import samples
-from tests.hf.folders.samples import contents, edit, logits, small, stock
-from tests.hf.models import assert_close, batch, tiny
+from tests.hf.folders.samples import contents, edit, logits, small, stock, stored
+from tests.hf.models import assert_close, batch, tiny, transformers
 
 DENSE = {
     "mixtral": {"num_local_experts": 8, "tie_word_embeddings": True},  # A file for each matrix.
@@ -32,10 +32,6 @@ def _load(folder, setup, **options):
     layout = {"tensor_dim": setup.tensor_dim, "expert_dims": setup.expert_dims}
     mesh = mesh_of(**setup.shape)
     return hf.from_pretrained(folder, mesh=mesh, parallel_options=layout, **options)
-
-
-def _stored(folder):
-    return {k: v for file in Files(folder).paths for k, v in load_file(file).items()}
 
 
 def _loss(model, rank):
@@ -77,7 +73,7 @@ def test_a_folder_loads_trains_and_saves_as_in_stock(family, setup, tmp_path):
     folder, out = tmp_path / "in", tmp_path / "out"
     tiny(family, **DENSE[family]).save_pretrained(folder, max_shard_size="20KB")
     run(4, _train_and_save, folder=folder, out=out, setup=setup)
-    shapes = [{key: t.shape for key, t in _stored(each).items()} for each in (out, folder)]
+    shapes = [{key: t.shape for key, t in stored(each).items()} for each in (out, folder)]
     assert shapes[0] == shapes[1]
     assert not [file for file in out.iterdir() if file.is_dir()]
 
@@ -111,7 +107,7 @@ def test_packed_experts_load_and_save_as_on_one_process(publish, options, setup,
     for found in run(4, _load_packed_and_save, **arguments):
         assert_close(torch.tensor(found), logits(whole))
     one, many = (tmp_path / name for name in ("one", "many"))
-    torch.testing.assert_close(_stored(many), _stored(one), rtol=0, atol=0)
+    torch.testing.assert_close(stored(many), stored(one), rtol=0, atol=0)
     assert (many / "config.json").read_text() == (one / "config.json").read_text()
 
 
@@ -126,6 +122,8 @@ def _load_badly(folder, damaged):
     ]:
         with pytest.raises(ValueError, match=message):
             hf.from_pretrained(folder, mesh=mesh, **options)
+    with pytest.raises(ValueError, match="differ in the weights in path"):
+        hf.from_pretrained([folder, damaged][dist.get_rank()], mesh=mesh)
     with pytest.raises(ValueError, match=r"parallel_options.*pass both"):
         hf.from_pretrained(folder, parallel_options={})
     with pytest.raises(ValueError, match=r"experts\.5\.up_proj.*finite"):  # Only one rank reads it.
@@ -235,3 +233,54 @@ def test_pefts_lora_on_sharded_experts_has_stocks_gradients(family, setup, tmp_p
     pytest.importorskip("peft", "0.22" if setup.tensor_dim and family == "mixtral" else None)
     tiny(family, **DENSE[family]).save_pretrained(tmp_path)
     run(4, _adapt, folder=tmp_path, setup=setup)
+
+
+def _save_in_other_ways(folder):
+    model = hf.from_pretrained(folder / "in", mesh=mesh_of(ep=2))
+    model.save_pretrained(folder / "out", state_dict=model.state_dict())
+    assert_close(logits(stock(folder / "out")), logits(model))
+    with pytest.raises(OSError, match="config.json"):
+        hf.save_lora(add_lora(model, 2, 4), folder / "in" / "config.json" / "adapter")
+
+
+def test_a_sharded_state_dict_saves_and_a_failed_adapter_raises_on_every_rank(tmp_path):
+    small().save_pretrained(tmp_path / "in")
+    run(2, _save_in_other_ways, folder=tmp_path)
+
+
+def _train_a_whole_model(folder, kind):
+    model = hf.from_pretrained(folder / "in", mesh=mesh_of(ep=2), auto_class=kind).train()
+    vision = [p for name, p in model.named_parameters() if "visual" in name]
+    md.fsdp(model, **{"ignored_params": set(vision)} if vision else {})
+    ids = batch(dist.get_rank())["input_ids"]
+    model(ids).logits.square().mean().backward()
+    torch.optim.SGD(md.parameter_groups(model), 0.1).step()
+    model.save_pretrained(folder / "out")
+    loaded = (kind or transformers.AutoModelForImageTextToText).from_pretrained(folder / "out")
+    with torch.no_grad():
+        assert_close(loaded(ids).logits, model.eval()(ids).logits)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "qwen3_vl_moe", "reward"])
+def test_multimodal_and_reward_models_shard_train_and_save(family, tmp_path):
+    (small() if family == "reward" else samples.multimodal(family)).save_pretrained(tmp_path / "in")
+    kind = transformers.AutoModelForSequenceClassification if family == "reward" else None
+    run(2, _train_a_whole_model, folder=tmp_path, kind=kind)
+
+
+def _train_beside_adapters(folder):
+    model = add_lora(hf.from_pretrained(folder / "in", mesh=mesh_of(dp=2, ep=2)), 2, 4).train()
+    model.model.norm.requires_grad_()
+    _loss(md.fsdp(model), dist.get_rank()).backward()
+    torch.optim.SGD(md.parameter_groups(model), 0.5).step()
+    model.model.norm.requires_grad_(False)
+    hf.save_lora(model, folder / "out")
+    keys = load_file(folder / "out" / "adapter_model.safetensors")
+    assert [key for key in keys if ".lora_" not in key] == ["base_model.model.model.norm.weight"]
+    for options in ({}, {"mesh": mesh_of(ep=4)}):
+        assert_close(logits(hf.from_pretrained(folder / "out", **options)), logits(model.eval()))
+
+
+def test_an_adapter_holds_just_what_changed_of_a_sharded_base(tmp_path):
+    small("granitemoe").save_pretrained(tmp_path / "in")
+    run(4, _train_beside_adapters, folder=tmp_path)

@@ -30,6 +30,7 @@ def run(args: argparse.Namespace) -> int:
     device = chosen_device(args.device)
     validation.check_values(args, device)
     validation.check_paths(args)
+    validation.check_keeps_other_runs(args)
     ranks = Ranks(args, device)
     validation.check_sizes(args, device, ranks.size)
 
@@ -45,12 +46,6 @@ def run(args: argparse.Namespace) -> int:
 
 def _run(args: argparse.Namespace, ranks: Ranks, device: torch.device) -> None:
     corpus = Corpus(args.text, args.context)
-    if validation.replaces_another_run(args):
-        warnings.warn(
-            f"--save {args.save} holds a checkpoint, which this run's first save will replace; to "
-            f"keep it, press Ctrl-C and add --resume {args.save} or name another directory",
-            stacklevel=1,
-        )
     console = Console(quiet=ranks.rank != 0, highlight=False, markup=False, emoji=False)
     with ranks.connected():
         trainer = Trainer(args, corpus, ranks, device)

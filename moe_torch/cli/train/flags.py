@@ -28,7 +28,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", None, "default: a GPU if there is one", ("cpu", "cuda"))
     add("--autocast", False, "compute in bfloat16")
     add("--fp8", False, "run the experts' products in FP8; a CPU emulates it")
-    add("--save", None, "write a checkpoint here at the end, in place of an older one", Path, "DIR")
+    add(
+        "--save",
+        None,
+        "write a checkpoint here at the end; only a resumed one is replaced",
+        Path,
+        "DIR",
+    )
     add("--save-every", None, "and every this many steps", positive)
     add("--resume", None, "go on from this checkpoint, with the same model flags", Path, "DIR")
 

@@ -89,10 +89,14 @@ def check_paths(args: argparse.Namespace) -> None:
     check_distinct({"--text": args.text, "--save": args.save, **outputs})
 
 
-def replaces_another_run(args: argparse.Namespace) -> bool:
+def check_keeps_other_runs(args: argparse.Namespace) -> None:
     if not (args.save and (args.save / directory.MANIFEST).exists()):
-        return False
-    return not (args.resume and args.resume.exists() and args.save.samefile(args.resume))
+        return
+    if not (args.resume and args.resume.exists() and args.save.samefile(args.resume)):
+        raise ValueError(
+            f"--save {args.save} holds another run's checkpoint; add --resume {args.save} to go on "
+            "with that run, or name another directory"
+        )
 
 
 def _spelled(args: argparse.Namespace, *names: str) -> str:

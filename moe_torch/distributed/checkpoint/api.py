@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from moe_torch import internals
 from moe_torch.distributed.checkpoint import optimizer_state, storage
 from moe_torch.distributed.checkpoint.model_state import KEEP_NAMES, Stage, View
 from moe_torch.distributed.checkpoint.optimizer_state import Optimizers
@@ -243,6 +244,13 @@ def _read_buffers(stage: Stage, reader: storage.Reader) -> tuple[dict[str, Tenso
         reader.verify(pieces)
         reader.fill(pieces)
     restored, doubtful = meta_buffers.plan(stage.buffers, values, reader.state.get("buffers", {}))
+    # to_empty gives a buffer that nothing has written to yet.
+    blank = [n for n in doubtful if stage.buffers[n].from_meta]
+    if blank := [n for n in blank if not internals.version_of(stage.buffers[n].tensor)]:
+        raise ValueError(
+            f"the non-persistent buffer {_some(blank)} is uninitialised since to_empty, and the "
+            "checkpoint has no value that fits it; fill it in place first, as with copy_"
+        )
     return {name: values[name] for name in restored}, doubtful
 
 
@@ -256,7 +264,7 @@ def _warn_of_changes(path: Any, view: View, reader: storage.Reader, doubtful: li
     if doubtful:
         warnings.warn(
             f"the non-persistent buffer {_some(doubtful)} is left as it is, though {path} holds "
-            "another value or none; after to_empty it is uninitialised, unless you set it",
+            "another value or none",
             stacklevel=caller,
         )
 

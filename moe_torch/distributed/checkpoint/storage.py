@@ -117,6 +117,9 @@ class Reader:
             manifest = json.loads((path / MANIFEST).read_bytes())
             if (version := manifest["version"]) in (1, VERSION):
                 self._folder, files = path / manifest["folder"], dict(manifest["files"])
+                for name in (manifest["folder"], *files):
+                    if Path(name).name != name or name in ("", ".."):
+                        raise ValueError(f"it names {name!r}, which is outside its directory")
             if version == VERSION:
                 self._checksums = {k: dict(v) for k, v in dict(manifest["crc32"]).items()}
         except (ValueError, KeyError, TypeError) as error:

@@ -101,6 +101,16 @@ def group_of(model: nn.Module) -> dist.ProcessGroup | None:
     return dist.group.WORLD if dist.is_initialized() else None
 
 
+def whole_group(model: nn.Module) -> dist.ProcessGroup | None:
+    """``group_of``, for a save that needs all layers."""
+    if (layout := layout_of(model)) is not None and layout.pipeline is not None:
+        raise ValueError(
+            "the model is on only some of the ranks, as a pipeline stage is; load its checkpoint "
+            "into a whole model, and save that"
+        )
+    return group_of(model)
+
+
 def _copies(tensor: Tensor, groups: list[dist.ProcessGroup]) -> list[dist.ProcessGroup]:
     """The groups along which ``tensor`` is repeated."""
     if not isinstance(tensor, DTensor):

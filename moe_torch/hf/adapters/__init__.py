@@ -1,1 +1,1 @@
-"""Saving and loading the adapters of ``add_lora``, in PEFT's format."""
+"""Saving and loading adapters in PEFT's format, with all that has changed beside them."""

@@ -1,181 +1,271 @@
-"""Writing a model's folder from one rank or many, so that an earlier one stays until it is whole.
+"""Writing a model's folder, from one rank or many.
 
-transformers writes all but the packed or sharded experts. Those go into files of their own: each
-rank writes its own experts, or where the family stores a stack, ranks take turns to collect one.
+The first rank writes all but the experts. Each rank writes its own experts, or where the family
+stores a stack, ranks take turns to collect one.
 """
 
 import itertools
-import json
-import os
-import re
-import shutil
-import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from moe_torch import internals
 from moe_torch.distributed.checkpoint.gather import Collector, Request
 from moe_torch.distributed.mesh.agreement import check_same, gather, together
 from moe_torch.distributed.mesh.sharding import folded_parameters
 from moe_torch.distributed.mesh.sync import state_of
-from moe_torch.hf.folders.files import INDEX, WEIGHTS, Files
+from moe_torch.hf import private_api
+from moe_torch.hf.blocks import settings
+from moe_torch.hf.blocks.block import converted_blocks
+from moe_torch.hf.folders import files, publishing
+from moe_torch.hf.folders.files import SECTION, SECTION_VERSION
+from moe_torch.hf.folders.origin import Origin
+from moe_torch.hf.folders.schemes import Description
+from moe_torch.hf.folders.shards import Shards, name_shards
+from moe_torch.hf.folders.skeleton import Skeleton
+from moe_torch.hf.folders.source import source_of
 from moe_torch.hf.folders.writing import Writer
-
-_SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
+from moe_torch.layers.experts.lora import LowRankAdapter
+from moe_torch.layers.router.policy import BIAS_NAME
 
 
 class _Job(NamedTuple):
-    """One file of experts."""
+    """Some experts of one stack, and the rank that writes them."""
 
     stack: str
     experts: range
     rank: int
 
 
-def export(
-    model: Any,
-    writer: Writer,
-    path: Path,
-    group: dist.ProcessGroup | None,
-    state_dict: Any = None,
-    **options: Any,
-) -> None:
-    """With a ``group``, every rank of it must call this, and an error is raised on all."""
-    is_first, staging = group is None or group.rank() == 0, None
-    own, stored = dict(state_of(model)), {k for n in writer.stacks for k in writer.parameters(n)}
-    others = {k: v for k, v in (state_dict or own).items() if k not in stored}
-    tensors = others | {key: own[key] for key in sorted(stored)}
-    check_same({"path": str(path)}, group)
-    collector = Collector(tensors, folded_parameters(model), group)
-    try:
+class Export:
+    """A checked save that has written nothing yet. With a ``group``, all of its ranks take part.
+
+    Args:
+        model: A transformers model, without PEFT's layers.
+        group: The ranks over which it is sharded.
+        state_dict: Stands in for the model's own.
+        original_format: Use the names and the layouts of the family's files.
+        any_extra: Also write tensors that no loader would use, which a resumed trainer does.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        group: dist.ProcessGroup | None,
+        state_dict: Mapping[str, Tensor] | None = None,
+        original_format: bool = True,
+        any_extra: bool = False,
+    ) -> None:
+        self._model, self._group, self._source = model, group, source_of(model)
+        self._rank, self._original_format = 0 if group is None else group.rank(), original_format
         with together(group):
-            if is_first:
-                path.mkdir(parents=True, exist_ok=True)
-                staging = Path(tempfile.mkdtemp(prefix=".partial-", dir=path))
-        folder = path / gather(staging and staging.name, group)[0]
-        with together(group):
-            if not folder.is_dir():
-                raise ValueError(f"cannot see {folder}; save to a file system that all ranks share")
-        _write_others(model, others, collector, folder, group, options)
-        if group is None and not (folder / "config.json").exists():  # Another process writes.
-            return
-        files = _write_experts(writer, collector, folder, group)
-        with together(group):
-            if is_first:
-                _describe(folder, files, writer.quantization_config(), path)
-                _publish(folder, path)
-                shutil.rmtree(folder, ignore_errors=True)  # Before any other rank returns.
-    finally:
-        if staging is not None:
-            shutil.rmtree(staging, ignore_errors=True)
+            self._skeleton = skeleton = Skeleton(model, self._source)
+            self._writer = Writer(model, skeleton, original_format)
+            own = {internals.plain_name(key): value for key, value in state_of(model)}
+            given = {internals.plain_name(key): value for key, value in (state_dict or {}).items()}
+            stored = [key for name in self._writer.stacks for key in self._writer.parameters(name)]
+            self._others = self._checked_others(given or own, own, set(stored), any_extra)
+            for key in (key for key in stored if (given or own).get(key, own[key]).is_meta):
+                raise ValueError(f"{key} is on the meta device, so it has no values to save")
+            self._origin = self._open_source()
+        tensors = self._others | {key: given.get(key, own[key]) for key in stored}
+        folded = folded_parameters(model)
+        folded = {t: folded[own[k]] for k, t in tensors.items() if _is_like(t, own.get(k), folded)}
+        self._collector = Collector(tensors, folded, group)
+        if self._origin is not None and self._origin.is_kept:
+            self._origin.is_kept = self._has_the_sources_scales(self._origin)
 
+    def check_stock_loads(self) -> None:
+        """Refuse what stock transformers would not load, or would then run differently."""
+        for name, block in converted_blocks(self._model).items():
+            if block._stacked.adapter is not None:
+                raise ValueError(
+                    f"{name} has LoRA adapters, which stock transformers would ignore; call "
+                    "moe_torch.merge_lora(model) first, or moe_torch.hf.save_lora(model, path). A "
+                    "Trainer saves them after moe_torch.hf.attach(trainer)"
+                )
+        settings.check_stock_routing(self._skeleton.settings)
+        if (obstacle := (self._kept or self._writer).stock_obstacle()) is not None:
+            raise ValueError(
+                f"stock transformers would not load {next(iter(self._writer.stacks))}: {obstacle}. "
+                f"Call moe_torch.dequantize_experts(model) first, or {settings.SAVE_ANYWAY}"
+            )
 
-def _write_others(
-    model: Any,
-    tensors: dict[str, Tensor],
-    collector: Collector,
-    folder: Path,
-    group: dist.ProcessGroup | None,
-    options: dict[str, Any],
-) -> None:
-    first = {id(tensor): key for key, tensor in reversed(tensors.items())}  # Tied ones stay so.
-    found = collector.collect([Request(key, 0) for key in first.values()])
-    with together(group):
-        if group is None or group.rank() == 0:
-            state = {key: found[first[id(tensor)]] for key, tensor in tensors.items()}
-            type(model).save_pretrained(model, folder, state_dict=state, **options)
+    def write(self, path: Path, most_bytes: int) -> None:
+        group = self._group
+        check_same({"path": str(path)}, group)
+        with ExitStack() as stack:
+            with together(group):
+                if (path / files.ADAPTER_CONFIG).exists():
+                    raise ValueError(
+                        f"{path} holds an adapter, which loading would put on top of the model; "
+                        "save to another folder"
+                    )
+                own = stack.enter_context(publishing.staging(path)) if self._rank == 0 else None
+            folder = path / gather(own and own.relative_to(path), group)[0]
+            with together(group):
+                if not folder.is_dir():
+                    raise ValueError(
+                        f"cannot see {folder}; save to a file system that all ranks share"
+                    )
+            shards = Shards(folder, self._rank, most_bytes)
+            others = self._collect_others()
+            with together(group):
+                unchanged = self._write_others(others, shards) if self._rank == 0 else {}
+            del others
+            self._write_experts(shards)
+            written = gather((shards.written, shards.dense), group)
+            with together(group):
+                if self._rank == 0:
+                    name_shards(folder, [shard for each, _ in written for shard in each])
+                    dense = [module for _, each in written for module in each]
+                    self._write_configs(folder, path, self._description(dense, unchanged))
+                    publishing.publish(folder, files.weight_files(path))
+                    stack.close()  # The staging folder is gone before any other rank returns.
+        if self._source is not None:
+            with together(group):
+                self._source.note_export(path)
 
+    @property
+    def _kept(self) -> Origin | None:
+        """The source, if the export has its scheme."""
+        return self._origin if self._origin is not None and self._origin.is_kept else None
 
-def _write_experts(
-    writer: Writer, collector: Collector, folder: Path, group: dist.ProcessGroup | None
-) -> list[Path]:
-    rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
-    jobs = _jobs(writer, collector, ranks)
-    files = {job: folder / f"experts-{number}.safetensors" for number, job in enumerate(jobs)}
-    queues = [[job for job in jobs if job.rank == each] for each in range(ranks)]
-    for turn in itertools.zip_longest(*queues):
-        found = collector.collect(
-            [
+    def _checked_others(
+        self,
+        state: Mapping[str, Tensor],
+        own: Mapping[str, Tensor],
+        stored: set[str],
+        any_extra: bool,
+    ) -> dict[str, Tensor]:
+        """The tensors beside the experts' weights, with one name for each that loading ties."""
+        others = {key: value for key, value in state.items() if key not in stored}
+        added = {
+            f"{name}.{key}"
+            for name, block in converted_blocks(self._model).items()
+            for key in block.state_dict(keep_vars=True)
+            if key.startswith("experts.adapter.")
+            or (key.endswith(BIAS_NAME) and block._has_foreign_bias)
+        }
+        shapes = {key: value.shape for key, value in others.items() if key not in added}
+        # Under tensor_dim a bias for gate and up has a dimension more.
+        folded = folded_parameters(self._model)
+        for key in (key for key in shapes if _is_like(others[key], own.get(key), folded)):
+            shapes[key] = others[key].shape[:1] + (others[key].shape[1:].numel(),)
+        self._skeleton.check_tensors(shapes, any_extra)
+        for target, origin in self._skeleton.own.all_tied_weights_keys.items():
+            if target in others and own.get(target) is own.get(origin):
+                del others[target]
+        for key in (key for key, value in others.items() if value.is_meta):
+            if "hf_device_map" not in vars(self._model):
+                raise ValueError(f"{key} is on the meta device, so it has no values to save")
+            others[key] = private_api.offloaded_value(self._model, key)
+        return others
+
+    def _open_source(self) -> Origin | None:
+        source = self._source
+        if source is None or not (source.carried or source.is_quantized):
+            return None
+        snapshot = source.find()
+        return None if snapshot is None else Origin(snapshot, self._skeleton.own, self._writer)
+
+    def _has_the_sources_scales(self, origin: Origin) -> bool:
+        same = True
+        for job, parameters in self._turns():
+            with together(self._group):
+                if job is not None and self._writer.stacks[job.stack].storage.is_packed:
+                    same = same and origin.has_scales(job.stack, parameters, job.experts)
+        return all(gather(same, self._group))
+
+    def _collect_others(self) -> dict[str, Tensor]:
+        return self._collector.collect([Request(key, 0) for key in self._others])
+
+    def _write_others(self, others: dict[str, Tensor], shards: Shards) -> dict[str, str]:
+        """Returns the quantised weights that were copied from the source in place of these."""
+        unchanged = {} if self._origin is None else self._origin.unchanged(others)
+        state = {self._skeleton.name(k): v for k, v in others.items() if k not in unchanged}
+        if self._original_format:
+            state = private_api.as_stored(self._skeleton.whole, state)
+        shards.add(state.items())
+        if self._origin is not None:
+            rest = self._origin.rest(unchanged, self._model.dtype)
+            shards.add((key, tensor) for key, tensor in rest if key not in state)
+        if self._group is not None:
+            shards.flush()
+        return unchanged
+
+    def _write_experts(self, shards: Shards) -> None:
+        for job, parameters in self._turns():
+            with together(self._group):
+                if job is not None:
+                    is_kept = self._kept and self._writer.stacks[job.stack].storage.is_packed
+                    tensors = self._kept.experts if self._kept and is_kept else self._writer.tensors
+                    shards.add(tensors(job.stack, parameters, job.experts))
+                if self._group is not None:  # A rank then holds one projection at the most.
+                    shards.flush()
+            parameters.clear()
+        shards.flush()
+
+    def _turns(self) -> Iterator[tuple[_Job | None, list[Tensor]]]:
+        """In each turn, this rank's job if it has one, and its experts' rows of the parameters."""
+        ranks = 1 if self._group is None else self._group.size()
+        jobs = list(self._jobs(ranks))
+        queues = [[job for job in jobs if job.rank == each] for each in range(ranks)]
+        for turn in itertools.zip_longest(*queues):
+            requests = [
                 Request(key, job.rank, job.experts)
                 for job in filter(None, turn)
-                for key in writer.parameters(job.stack)
+                for key in self._writer.parameters(job.stack)
             ]
-        )
-        with together(group):
-            if (job := turn[rank]) is not None:
-                _save(writer.tensors(job.stack, list(found.values()), job.experts), files[job])
-        del found
-    return list(files.values())
+            yield turn[self._rank], list(self._collector.collect(requests).values())
+
+    def _jobs(self, ranks: int) -> Iterator[_Job]:
+        for number, (name, experts) in enumerate(self._writer.stacks.items()):
+            every = range(experts.num_experts)
+            layout = self._kept if self._kept and experts.storage.is_packed else self._writer
+            if not layout.is_by_expert(name):
+                yield _Job(name, every, number % ranks)
+                continue
+            holders = [self._collector.holder(name, expert) for expert in every]
+            for rank, run in itertools.groupby(every, holders.__getitem__):
+                numbers = list(run)
+                yield _Job(name, range(numbers[0], numbers[-1] + 1), rank)
+
+    def _description(self, dense: list[str], unchanged: Mapping[str, str]) -> Description:
+        if self._kept is None:
+            return self._writer.description(dense)
+        return self._kept.description.without(self._kept.expanded_modules(unchanged))
+
+    def _write_configs(self, folder: Path, path: Path, description: Description) -> None:
+        model, config = self._model, self._skeleton.config
+        private_api.save_code(model, folder, config)
+        config.save_pretrained(folder)
+        if model.can_generate():
+            model.generation_config.save_pretrained(folder)
+        content = files.read_json(folder / files.CONFIG)
+        content.pop(SECTION, None)
+        if description.in_config is not None:
+            content["quantization_config"] = description.in_config
+        routers = list(self._skeleton.settings.values())
+        adapters = [block._stacked.adapter for block in converted_blocks(model).values()]
+        sizes = [each.sizes if isinstance(each, LowRankAdapter) else {} for each in adapters]
+        if any(routers) or any(sizes):
+            alphas = [{side: size.alpha for side, size in each.items()} for each in sizes]
+            content[SECTION] = {
+                "version": SECTION_VERSION,
+                "routers": routers,
+                "lora_alpha": alphas,
+            }
+        for name, each in {files.CONFIG: content, **description.files}.items():
+            files.write_json(folder / name, each)
+        if self._source is not None:
+            self._source.copy_tokenizer(folder, path, len(model.get_input_embeddings().weight))
 
 
-def _jobs(writer: Writer, collector: Collector, ranks: int) -> list[_Job]:
-    jobs = []
-    for number, (name, experts) in enumerate(writer.stacks.items()):
-        every = range(experts.num_experts)
-        if not writer.is_by_expert(name):
-            jobs.append(_Job(name, every, number % ranks))
-            continue
-        for rank, run in itertools.groupby(every, lambda e: collector.holder(name, e)):  # noqa: B023
-            numbers = list(run)
-            jobs.append(_Job(name, range(numbers[0], numbers[-1] + 1), rank))
-    return jobs
-
-
-def _save(tensors: Iterable[tuple[str, Tensor]], file: Path) -> None:
-    from safetensors import SafetensorError
-    from safetensors.torch import save_file
-
-    dense = dict(tensors)
-    copy = len(dense) > 1  # safetensors refuses tensors that share memory.
-    for key, tensor in dense.items():
-        dense[key] = tensor.to("cpu", copy=copy, memory_format=torch.contiguous_format).contiguous()
-    try:
-        save_file(dense, file, {"format": "pt"})
-    except SafetensorError as error:
-        raise OSError(f"could not write {file}: {error}") from error
-
-
-def _describe(folder: Path, experts: list[Path], quantization: Any, path: Path) -> None:
-    """Number the files, and write their index and the config."""
-    files = [*Files(folder).paths, *experts]
-    # An earlier export's index must never name a file of this one, so one more zero may be needed.
-    for width in itertools.count(5):
-        names = [
-            f"model-{n + 1:0{width}}-of-{len(files):0{width}}.safetensors"
-            for n in range(len(files))
-        ]
-        if not any((path / name).exists() for name in names):
-            break
-    files = [file.rename(folder / name) for file, name in zip(files, names, strict=True)]
-    _write_json(folder / INDEX, {"weight_map": {name: name for name in names}})
-    weight_map = {key: entry.file.name for key, entry in Files(folder).entries.items()}
-    size = sum(file.stat().st_size for file in files)
-    _write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": weight_map})
-    if quantization is not None:
-        config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
-        _write_json(folder / "config.json", config | {"quantization_config": quantization})
-
-
-def _publish(folder: Path, path: Path) -> None:
-    stale = [f for f in path.iterdir() if f.name == WEIGHTS or _SHARD.fullmatch(f.name)]
-    shards = [file.name for file in folder.iterdir() if _SHARD.fullmatch(file.name)]
-    try:
-        for name in (*shards, INDEX):
-            os.replace(folder / name, path / name)
-    except OSError:
-        for name in shards:
-            (path / name).unlink(missing_ok=True)
-        raise
-    (path / WEIGHTS).unlink(missing_ok=True)  # Loading prefers it to the index.
-    for file in list(folder.iterdir()):
-        os.replace(file, path / file.name)
-    for file in stale:
-        file.unlink(missing_ok=True)
-
-
-def _write_json(file: Path, content: Any) -> None:
-    file.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+def _is_like(tensor: Tensor, own: Tensor | None, folded: Mapping[Tensor, int]) -> bool:
+    """Whether a state dict's tensor is held as ``[2, I]``, as the model's ``own`` one is."""
+    return own is not None and own in folded and tensor.shape == own.shape

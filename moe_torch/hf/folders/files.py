@@ -1,33 +1,62 @@
 """The safetensors files of a model's folder."""
 
+import hashlib
 import json
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+from moe_torch.hf.folders.publishing import is_inside, repair
+
+WEIGHTS, INDEX, CONFIG = "model.safetensors", "model.safetensors.index.json", "config.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+EXPERTS_FOLDER = "experts"  # It holds the experts' adapter, beside one that cannot.
+# The config has this key where our loader must do more than stock transformers does.
+SECTION, SECTION_VERSION = "moe_torch", 1
+# ModelOpt and GPTQ can describe their weights in these, and not in the config.
+SCHEME_FILES = ("hf_quant_config.json", "quantize_config.json")
+# These make up a tokenizer, its chat templates, and a multimodal model's processors.
+TOKENIZER_FILES = (
+    *("tokenizer*", "tokenization_*.py", "vocab.*", "merges.txt", "*.model", "*.tiktoken"),
+    *("tekken.json", "special_tokens_map.json", "added_tokens.json", "chat_template.*"),
+    *("additional_chat_templates/*", "*processor_config.json"),
+)
+
+_SAMPLES = 256  # So many tensors of each file, or more, tell two folders apart.
+_SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
+_VERSION_KEY, _VERSION = "moe_torch_format", 1
 
 
 class Entry(NamedTuple):
     file: Path
-    dtype: str  # As safetensors names it, such as "BF16".
+    dtype: str  # This is safetensors' name for it, such as "BF16".
     shape: tuple[int, ...]
 
 
 class Files:
-    """Has read the headers, so that a missing or cut file is refused before any tensor is read."""
+    """It reads the headers, so that a missing or cut file is refused before any tensor is read.
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.paths = folder, _weight_files(folder)
+    Where there is an index, a tensor is read only from the file that the index names for it.
+    """
+
+    def __init__(self, folder: Path, variant: str | None = None) -> None:
+        places = _places(folder, variant)
+        self.folder, self.paths = folder, [folder / name for name in sorted(places)]
         self.entries: dict[str, Entry] = {}
-        for file in self.paths:
-            with _open(file) as stored:
-                for key in stored.keys():  # noqa: SIM118
+        for name, keys in sorted(places.items()):
+            with _open(folder / name) as stored:
+                present = stored.keys()
+                for key in sorted(set(keys or ()).difference(present))[:1]:
+                    raise ValueError(f"{folder / name} lacks {key}, which the index puts there")
+                for key in keys or present:
                     part = stored.get_slice(key)
-                    self.entries[key] = Entry(file, part.get_dtype(), tuple(part.get_shape()))
+                    shape = tuple(part.get_shape())
+                    self.entries[key] = Entry(folder / name, part.get_dtype(), shape)
 
     def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
         """Views of a new mapping, whose pages leave the process when these are dropped."""
@@ -40,29 +69,133 @@ class Files:
                 tensors |= {key: stored.get_tensor(key) for key in own}
         return tensors
 
+    def fingerprint(self) -> str:
+        """A hash of the headers, and of some values from the start of each tensor."""
+        found = hashlib.sha256()
+        for file in self.paths:
+            keys = sorted(key for key, entry in self.entries.items() if entry.file == file)
+            # Many small tensors are sampled, as each costs a read of the disk.
+            for key, tensor in self.read(keys[:: max(1, len(keys) // _SAMPLES) | 1]).items():
+                found.update(repr((key, tensor.dtype, tensor.shape)).encode())
+                found.update(bytes(tensor.reshape(-1)[:256].view(torch.uint8).tolist()))
+        return found.hexdigest()[:16]
 
-def find_folder(path: str | os.PathLike[str], subfolder: str = "", **hub: Any) -> Path:
-    """``path`` itself, or the download of a model's name."""
-    if not os.path.isdir(path):
-        from huggingface_hub import snapshot_download
 
-        names = ("config.json", "generation_config.json", "model*.safetensors*")
+def digest(adapter: Path) -> str:
+    """A hash of the weights in an adapter's folder."""
+    with (adapter / ADAPTER_WEIGHTS).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def find_folder(
+    path: str | os.PathLike[str], subfolder: str = "", variant: str | None = None, **hub: Any
+) -> Path:
+    """``path`` itself, or the download of a model's or an adapter's name."""
+    if os.path.isdir(path):
+        repair(Path(path, subfolder))
+        return Path(path, subfolder)
+    if not isinstance(path, str) or os.path.isabs(path) or path.startswith("."):
+        raise FileNotFoundError(f"path={os.fspath(path)!r} is no folder, and no name on the Hub")
+    from huggingface_hub import snapshot_download
+
+    def download(names: Iterable[str]) -> Path:
         patterns = [Path(subfolder, name).as_posix() for name in names]
-        path = snapshot_download(os.fspath(path), allow_patterns=patterns, **hub)
-    return Path(path, subfolder)
+        return Path(snapshot_download(path, allow_patterns=patterns, **hub), subfolder)
+
+    adapters = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, f"{EXPERTS_FOLDER}/adapter_*")
+    configs = (CONFIG, "generation_config.json", *SCHEME_FILES)
+    folder = download((*configs, *_entry_names(variant), *adapters, *TOKENIZER_FILES))
+    return download(_places(folder, variant)) if holds_model(folder, variant) else folder
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    if (folder / WEIGHTS).is_file():
-        return [folder / WEIGHTS]
+def holds_model(folder: Path, variant: str | None = None) -> bool:
+    return any((folder / name).is_file() for name in _entry_names(variant))
+
+
+def weight_files(folder: Path) -> set[str]:
+    """The names of all that an earlier export may have left of its weights and their scheme."""
+    names = {WEIGHTS, INDEX, *SCHEME_FILES}
+    names |= {file.name for file in folder.glob("model-*") if _SHARD.fullmatch(file.name)}
     try:
-        names = json.loads((folder / INDEX).read_text(encoding="utf-8"))["weight_map"].values()
-    except (OSError, ValueError, KeyError) as error:
+        return names | {name for name in _indexed(folder / INDEX) if name.endswith(".safetensors")}
+    except ValueError:  # There is no index, or none that could name a file to remove.
+        return names
+
+
+def read_json(file: Path) -> Any:
+    try:
+        return json.loads(file.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise ValueError(f"{file.parent} has no readable {file.name}: {error}") from error
+
+
+def write_json(file: Path, content: Any) -> None:
+    text = json.dumps(content, indent=2, sort_keys=True, default=sorted)
+    file.write_text(text + "\n", encoding="utf-8")
+
+
+def write_tensors(file: Path, tensors: Mapping[str, Tensor], **metadata: str) -> None:
+    """Write a safetensors file into a staging folder."""
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    dense: dict[str, Tensor] = {}
+    starts = set()
+    for key, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        # safetensors refuses tensors that share memory.
+        dense[key] = tensor.clone() if tensor.data_ptr() in starts else tensor
+        starts.add(tensor.data_ptr())
+    try:
+        save_file(dense, file, {"format": "pt", _VERSION_KEY: str(_VERSION), **metadata})
+    except SafetensorError as error:
+        raise OSError(f"could not write {file}: {error}") from error
+
+
+def read_tensors(file: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """All that a safetensors file holds: its tensors, and its metadata."""
+    with _open(file) as stored:
+        metadata = stored.metadata() or {}
+        if (version := int(metadata.get(_VERSION_KEY, _VERSION))) > _VERSION:
+            raise ValueError(
+                f"{file} has format version {version}, and this release reads up to {_VERSION}; "
+                "upgrade moe-torch"
+            )
+        return {key: stored.get_tensor(key) for key in stored.keys()}, metadata  # noqa: SIM118
+
+
+def _entry_names(variant: str | None) -> tuple[str, str]:
+    if variant is None:
+        return WEIGHTS, INDEX
+    return f"model.{variant}.safetensors", f"model.safetensors.index.{variant}.json"
+
+
+def _places(folder: Path, variant: str | None) -> Mapping[str, list[str] | None]:
+    """Each file's name, with the keys to read from it, or with None for all."""
+    single, index = _entry_names(variant)
+    if (folder / single).is_file():  # transformers too prefers it to an index.
+        return {single: None}
+    if not (folder / index).is_file():
         raise ValueError(
-            f"{folder} has no {WEIGHTS}, and no readable {INDEX}: {error!r}; only safetensors "
-            "files can be streamed"
-        ) from error
-    return [folder / name for name in sorted(set(names))]
+            f"{folder} has no {single} and no {index}, and only safetensors files are read; for "
+            "another kind, load it with transformers and call replace_moe_layer"
+        )
+    return _indexed(folder / index)
+
+
+def _indexed(index: Path) -> dict[str, list[str]]:
+    content = read_json(index)
+    if not (isinstance(content, dict) and isinstance(content.get("weight_map"), dict)):
+        raise ValueError(f"{index} has no weight_map; fetch it again")
+    places: dict[str, list[str]] = {}
+    for key, name in content["weight_map"].items():
+        if not is_inside(name):
+            raise ValueError(
+                f"{index} puts {key} in {name!r}, which is outside its folder; move that file in, "
+                "and name it so"
+            )
+        places.setdefault(name, []).append(key)
+    return places
 
 
 def _open(file: Path) -> Any:

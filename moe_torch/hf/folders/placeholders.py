@@ -23,7 +23,7 @@ def load_without_experts(
 ) -> Any:
     """A model like ``skeleton`` in which the parameters of ``sizes`` have one element each.
 
-    A device map places each as if it had that many bytes.
+    A device map places each as if it had that many bytes. The ``options`` must ask for the report.
     """
     state = state | {name: torch.zeros(1, 1, 1, device="cpu") for name in sizes}
     result = type(skeleton).from_pretrained(
@@ -33,7 +33,7 @@ def load_without_experts(
         quantization_config=_Config(dict(sizes)),
         **options,
     )
-    private_api.forget_quantizer(result[0] if isinstance(result, tuple) else result)
+    private_api.forget_quantizer(result[0])
     return result
 
 

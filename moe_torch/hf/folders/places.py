@@ -32,16 +32,14 @@ class Places:
     def __init__(
         self, model: Any, experts: Mapping[str, MLPExperts], key_mapping: Any = None
     ) -> None:
-        self._rename, self._experts = private_api.key_renamer(model, key_mapping), experts
+        self.rename, self._experts = private_api.key_renamer(model, key_mapping), experts
         self._prefix = model.base_model_prefix
-        self._targets = {
-            f"{path}.{name}" for path, e in experts.items() for name in e.storage.names
-        }
+        self.targets = {f"{path}.{name}" for path, e in experts.items() for name in e.storage.names}
 
     def find(self, key: str) -> Place | None:
         """None for a weight that is not of the experts."""
-        target, conversion = self._rename(key)
-        if target in self._targets:
+        target, conversion = self.rename(key)
+        if target in self.targets:
             if conversion is None:
                 return Place(target)
             if not conversion.only_stacks:

@@ -14,7 +14,7 @@ from moe_torch.formats.elements import E4M3, Matrix
 from moe_torch.formats.packed import FORMATS, check_finite, unpack
 from moe_torch.formats.scratch import Scratch
 from moe_torch.hf.folders.files import Entry
-from moe_torch.hf.folders.schemes import BITS, Scheme
+from moe_torch.hf.folders.schemes import BITS, Scheme, refusal
 
 # What each suffix of a weight's key holds.
 _ROLES = {
@@ -24,11 +24,15 @@ _ROLES = {
     "scales": "scale",
     "scale_inv": "scale",
     "global_scale": "global_scale",
+    "scale_2": "global_factor",  # ModelOpt multiplies by it, where compressed-tensors divides.
+    "weight_scale": "scale",  # These two follow the name of a stack in ModelOpt's folders.
+    "weight_scale_2": "global_factor",
     "shape": "shape",
     "zero_point": "zero_point",
     "g_idx": "g_idx",
 }
-_COMPANION = re.compile(rf"(.*\.weight|.*experts\.\w*_proj)_({'|'.join(_ROLES)})")
+_SUFFIXED = re.compile(rf"(.*\.weight|.*experts\.\w*_proj)_({'|'.join(_ROLES)})")
+_GPTQ_ROLES = {"qweight": "data", "scales": "scale", "qzeros": "gptq_zeros", "g_idx": "g_idx"}
 _SIBLING = re.compile(r"(.*)\.(?:scale|qscale_weight)")  # DeepSeek-V4's and Mistral's names.
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _EXPONENTS = ("U8", "F8_E8M0")
@@ -48,6 +52,7 @@ class Weight(NamedTuple):
     keys: dict[str, str]  # By role.
     shape: tuple[int, ...]
     scheme: Scheme | None
+    is_transposed: bool = False  # GPTQ, and ModelOpt in a stack, store the inputs first.
 
     @property
     def name(self) -> str:
@@ -59,8 +64,10 @@ def group_keys(entries: Mapping[str, Entry]) -> dict[str, dict[str, str]]:
     groups: dict[str, dict[str, str]] = {}
     for key in entries:
         name, role = key, "data"
-        if match := _COMPANION.fullmatch(key):
+        if match := _SUFFIXED.fullmatch(key):
             name, role = match[1], _ROLES[match[2]]
+        elif (leaf := key.rpartition("."))[2] in _GPTQ_ROLES and f"{leaf[0]}.qweight" in entries:
+            name, role = f"{leaf[0]}.weight", _GPTQ_ROLES[leaf[2]]
         elif match := _SIBLING.fullmatch(key):
             sibling = entries.get(weight := f"{match[1]}.weight")
             if sibling is not None and sibling.dtype not in _FLOATS:
@@ -74,7 +81,7 @@ def is_quantized(keys: Mapping[str, str], entries: Mapping[str, Entry]) -> bool:
         return True
     name, dtype = keys["data"], entries[keys["data"]].dtype
     is_small = dtype.startswith("F8") or (dtype == "I8" and name.endswith("weight"))
-    return is_small or _COMPANION.fullmatch(name) is not None
+    return is_small or name.endswith(".qweight") or _SUFFIXED.fullmatch(name) is not None
 
 
 def check_weight(
@@ -94,10 +101,14 @@ def check_weight(
     if "scale" not in keys:
         raise ValueError(f"{name} is quantised ({data.dtype}), but the checkpoint lacks its scale")
     scale, expected = entries[keys["scale"]], []
-    stored = data.shape
+    stored, scales = data.shape, scale.shape
     if name.endswith("_blocks"):
         stored = (*stored[:-2], math.prod(stored[-2:]))
-    for scheme in schemes:
+    is_gptq = name.endswith(".qweight")
+    is_transposed = is_gptq or keys["scale"].endswith("_proj_weight_scale")
+    if is_transposed:
+        stored, scales = ((*sizes[:-2], *sizes[:-3:-1]) for sizes in (stored, scales))
+    for scheme in (each for each in schemes if is_gptq == (each.gptq_zero is not None)):
         widths, scale_dtypes = _STORED[scheme.format]
         if data.dtype not in widths or len(stored) < 2:
             continue
@@ -106,14 +117,22 @@ def check_weight(
             continue
         block = scheme.block[0] or whole[-2], scheme.block[1] or whole[-1]
         grid = (*whole[:-2], -(-whole[-2] // block[0]), -(-whole[-1] // block[1]))
-        if scale.dtype in scale_dtypes and _squeezed(scale.shape) == _squeezed(grid):
+        # A stack can have one scale for all of its matrices.
+        is_shared = math.prod(scales) == math.prod(grid[-2:]) == 1
+        if scale.dtype in scale_dtypes and (is_shared or _squeezed(scales) == _squeezed(grid)):
             _check_global_scale(keys, entries, scheme, whole)
             # One scale for a matrix is read as one for each row, so that two can be joined.
-            return Weight(keys, whole, Scheme(scheme.format, (scheme.block[0] or 1, block[1])))
+            own = scheme._replace(block=(scheme.block[0] or 1, block[1]))
+            return Weight(keys, whole, own, is_transposed)
         expected.append(f"{scale_dtypes[-1]}{list(grid)} for {scheme.format}")
     if expected:
         raise ValueError(
             f"{keys['scale']} is {scale.dtype}{list(scale.shape)}; expected {' or '.join(expected)}"
+        )
+    if not schemes:
+        raise ValueError(
+            f"{name} is quantised ({data.dtype}), but the folder does not say how; put back the "
+            "quantization_config of its config.json, or its hf_quant_config.json"
         )
     raise ValueError(
         f"{name} is {data.dtype}{list(data.shape)}, which is not {shape or 'a matrix'} in any "
@@ -128,9 +147,10 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
 def _check_global_scale(
     keys: Mapping[str, str], entries: Mapping[str, Entry], scheme: Scheme, shape: tuple[int, ...]
 ) -> None:
-    key = keys.get("global_scale")
+    key = keys.get("global_scale") or keys.get("global_factor")
     found = 0 if key is None else math.prod(entries[key].shape)
-    if found != (wanted := math.prod(shape[:-2]) if scheme.format == "nvfp4" else 0):
+    wanted = math.prod(shape[:-2]) if scheme.format == "nvfp4" else 0
+    if found not in (wanted, min(wanted, 1)):
         raise ValueError(
             f"{keys['data']} is {scheme.format}, which needs {wanted} global scales, but the "
             f"checkpoint has {found}"
@@ -153,12 +173,18 @@ def read_rows(
     _check_symmetric(weight, scheme, own)
     rows, columns = weight.shape[-2:]
     across = -(-columns // scheme.block[1])
-    data = own["data"] if index is None else own["data"][index]
-    scale = own["scale"].reshape(math.prod(weight.shape[:-2]), -1, across)[index or 0]
-    scale = scale.expand(-(-rows // scheme.block[0]), -1)
-    global_scale = own.get("global_scale")
+    data, scale = own["data"] if index is None else own["data"][index], own["scale"]
+    if weight.is_transposed:
+        data, scale = data.T.contiguous(), scale.mT if scale.dim() > 1 else scale
+    count = math.prod(weight.shape[:-2])
+    scale = (scale.reshape(1).expand(count) if scale.numel() == 1 else scale).reshape(
+        count, -1, across
+    )
+    scale = scale[index or 0].expand(-(-rows // scheme.block[0]), -1)
+    global_scale = own.get("global_scale", own.get("global_factor"))
     if global_scale is not None:
-        global_scale = global_scale.reshape(-1, 1)[index or 0].float()
+        global_scale = global_scale.reshape(-1, 1).expand(count, 1)[index or 0].float()
+        global_scale = global_scale.reciprocal() if "global_factor" in own else global_scale
     if scale.element_size() == 1:
         scale = scale.view(torch.uint8)
     is_offset = scheme.format == "int8" and data.dtype == torch.int32  # Each value plus 128.
@@ -176,13 +202,22 @@ def read_rows(
 def _check_symmetric(weight: Weight, scheme: Scheme, own: Mapping[str, Tensor]) -> None:
     """Whatever the config says. Old symmetric checkpoints hold these too, with no effect."""
     if "zero_point" in own and own["zero_point"].float().any():
-        raise ValueError(
-            f"{weight.keys['zero_point']} is not zero: asymmetric weights are not read"
-        )
+        raise refusal(weight.keys["zero_point"], "asymmetric weights")
+    if "gptq_zeros" in own:
+        zeros = (scheme.gptq_zero or 0) * (0x11 if scheme.format == "int4" else 1)
+        if (own["gptq_zeros"].view(torch.uint8) != zeros).any():
+            raise refusal(weight.keys["gptq_zeros"], "asymmetric weights")
     if (order := own.get("g_idx")) is not None:
         in_order = torch.arange(weight.shape[-1], device=order.device) // scheme.block[1]
         if (order != in_order).any() and (order != -1).any():
-            raise ValueError(f"{weight.keys['g_idx']}: activation-ordered groups are not read")
+            raise refusal(weight.keys["g_idx"], "activation-ordered groups")
+
+
+def stored_data(weight: Weight, format: str, data: Tensor, like: Tensor) -> Tensor:
+    """The reverse of ``read_rows`` for ``data[..., N, bytes]``, laid out as ``like`` is."""
+    data = data ^ 0x80 if format == "int8" and like.dtype == torch.int32 else data
+    data = functional.pad(data, (0, -data.shape[-1] % like.element_size())).view(like.dtype)
+    return (data.mT if weight.is_transposed else data).reshape(like.shape)
 
 
 def to_matrix(rows: Rows, format: str) -> Matrix:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from moe_torch.formats import packed
 from moe_torch.formats.elements import Matrix
 from moe_torch.formats.packed import Packed
+from moe_torch.hf import private_api
 from moe_torch.hf.folders import published
 from moe_torch.hf.folders.files import Files
 from moe_torch.hf.folders.places import Place, Places
@@ -19,14 +20,20 @@ from moe_torch.hf.folders.schemes import BITS, Scheme, read_schemes
 from moe_torch.layers.experts.factors import SIDES
 from moe_torch.layers.experts.mlp import MLPExperts, find_experts
 from moe_torch.layers.experts.weights import matrix_shape
+from moe_torch.layers.router.policy import BIAS_NAME
 
-# For activations and the cache, which keep their dtype here.
-_UNUSED = re.compile(r".*(\.(input|output|[qkv])_(global_scale|scale|zero_point)|activation_scale)")
-_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+# These are for activations and the cache, which keep their dtype here.
+_FOR_ACTIVATIONS = re.compile(
+    r".*([._](input|output|[qkv]|prob)_(global_scale|scale|zero_point)|activation_scale)"
+)
+# save_pretrained adds these to a block, where the user allows that stock transformers lacks them.
+_ADDED = re.compile(rf"(.*)\.(experts\.adapter\.\w+|\w+\.{BIAS_NAME})")
+DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_KEYS_AT_ONCE = 64
 _SCALE_BITS = 0.5  # For each weight, at most.
 
 
-class _Stack(NamedTuple):
+class Stack(NamedTuple):
     """One projection of one layer, checked."""
 
     name: str
@@ -42,6 +49,11 @@ class Reader:
 
     Attributes:
         experts: That model's, by name.
+        others: The keys of each other weight that the model uses, by its stored name.
+        targets: The model's name for each of those.
+        carried: The same keys for the weights that it does not use, which are never read.
+        added: The stored keys of our own adapters and selection biases, by the model's names.
+        idle: Scales for activations, and biases of zeros, which belong to the folder's scheme.
     """
 
     def __init__(
@@ -60,13 +72,27 @@ class Reader:
         quantized = (k for k in groups.values() if published.is_quantized(k, files.entries))
         example = next(iter(next(quantized, {"": str(files.folder)}).values()))
         self._schemes = read_schemes(config, example)
-        own, self._others = set(model.state_dict()), {}
+        self._model, self._rename = model, places.rename
+        self.others: dict[str, dict[str, str]] = {}
+        self.carried: dict[str, dict[str, str]] = {}
+        self.targets: dict[str, str] = {}
+        self.added: dict[str, str] = {}
+        self.idle: list[str] = []
+        own, blocks = set(model.state_dict()), {path.rpartition(".")[0] for path in self.experts}
         found: dict[str, list[tuple[Place, dict[str, str]]]] = {}
         for name, keys in groups.items():
-            if (place := places.find(name)) is not None:
+            target = places.rename(name)[0]
+            if _FOR_ACTIVATIONS.fullmatch(name) and target not in own - places.targets:
+                self.idle.append(name)
+            elif (place := places.find(name)) is not None:
                 found.setdefault(place.target, []).append((place, keys))
-            elif name in own or not _UNUSED.fullmatch(name):
-                self._others[name] = keys
+            elif target in own:
+                self.others[name], self.targets[name] = keys, target
+            elif (match := _ADDED.fullmatch(target)) and match[1] in blocks:
+                self.added[target] = name
+            else:
+                self.carried[name] = keys
+        self._account_for_siblings(groups.keys() - self.carried.keys())
         self._stacks = {
             path: [self._check(path, experts, side, found) for side in SIDES]
             for path, experts in self.experts.items()
@@ -78,18 +104,55 @@ class Reader:
                     "format, to pack both"
                 )
 
-    def other_weights(self, dtype: torch.dtype) -> dict[str, Tensor]:
-        """All but the experts', under their stored names. Quantised ones are expanded."""
-        entries = self.files.entries
-        plain = [n for n, k in self._others.items() if not published.is_quantized(k, entries)]
+    def other_weights(self, dtype: torch.dtype, any_shape: bool = False) -> dict[str, Tensor]:
+        """All that the model uses but the experts', by stored name. Quantised ones are expanded."""
+        plain = [name for name, keys in self.others.items() if not self.is_quantized(keys)]
         state = self.files.read(plain)
-        for name in self._others.keys() - state.keys():
-            keys = self._others[name]
-            tensors = self.files.read(keys.values())
-            shape = tuple(tensors[keys["shape"]].tolist()) if "shape" in keys else None
-            weight = published.check_weight(keys, entries, self._schemes, shape)
-            state[name] = published.expand(weight, tensors, dtype)
+        for name in self.others.keys() - state.keys():
+            state[name] = self.expanded(self.others[name], dtype)
+        own = self._model.state_dict(keep_vars=True)
+        for name, tensor in state.items():
+            like, is_converted = own[self.targets[name]], self._rename(name)[1] is not None
+            if tensor.shape != like.shape and not (any_shape or is_converted):
+                raise ValueError(
+                    f"{name} has shape {tuple(tensor.shape)}, but the model's config gives it "
+                    f"{tuple(like.shape)}; leave out the keywords that change the config, or pass "
+                    "ignore_mismatched_sizes=True to draw it anew"
+                )
+            # A buffer, such as a bound for clipping, can be infinite on purpose.
+            _check_values(name, tensor, may_be_infinite=not isinstance(like, torch.nn.Parameter))
         return state
+
+    def expert_weights(self) -> dict[str, Tensor]:
+        """The experts of a folder that is not quantised, as they are stored, by their keys."""
+        keys = [w.name for pair in self._stacks.values() for s in pair for w in s.weights.values()]
+        for start in range(0, len(keys), _KEYS_AT_ONCE):  # Each mapping's pages then leave again.
+            for key, tensor in self.files.read(keys[start : start + _KEYS_AT_ONCE]).items():
+                _check_values(key, tensor)
+        return self.files.read(keys)
+
+    def is_stock(self) -> bool:
+        """Whether transformers by itself knows where each of the experts' weights belongs."""
+        stacks = (stack for pair in self._stacks.values() for stack in pair)
+        return all(self._rename(w.name)[0] == s.name for s in stacks for w in s.weights.values())
+
+    def is_quantized(self, keys: Mapping[str, str]) -> bool:
+        return published.is_quantized(keys, self.files.entries)
+
+    def expanded(self, keys: dict[str, str], dtype: torch.dtype) -> Tensor:
+        """A quantised weight that is not of the model's experts, as a dense one."""
+        tensors = self.files.read(keys.values())
+        shape = tuple(tensors[keys["shape"]].tolist()) if "shape" in keys else None
+        weight = published.check_weight(keys, self.files.entries, self._schemes, shape)
+        return published.expand(weight, tensors, dtype)
+
+    def stack(self, name: str) -> Stack:
+        """How the folder holds one of the experts' parameters."""
+        return next(s for s in self._stacks[name.rpartition(".")[0]] if s.name == name)
+
+    def rows_of(self, name: str, own: range) -> Tensor | Packed:
+        """Some experts of one parameter, on the CPU."""
+        return self._read(self.stack(name), torch.float32, torch.device("cpu"), own)
 
     def sizes(self, path: str, dtype: torch.dtype) -> list[float]:
         """About the bytes of each projection in memory."""
@@ -113,9 +176,30 @@ class Reader:
         """Both projections, as ``[E, out, in]``; or a copy of only the experts in ``own``."""
         return [self._read(stack, dtype, device, own) for stack in self._stacks[path]]
 
+    def _account_for_siblings(self, used: Set[str]) -> None:
+        """A tensor beside a weight that the model uses would change that layer's result."""
+        for name in list(self.carried):
+            module, _, leaf = name.rpartition(".")
+            if ".base_layer." in name or ".lora_" in name:
+                raise ValueError(
+                    f"{self.files.folder} holds {name}, so it was saved with PEFT's layers in it; "
+                    "load it into a model from get_peft_model with load_state_dict"
+                )
+            if f"{module}.weight" not in used or private_api.is_ignored(self._model, name):
+                continue
+            # AutoGPTQ stores a bias of zeros for a layer that has none.
+            if leaf != "bias" or self.files.read([name])[name].any():
+                raise ValueError(
+                    f"{self.files.folder} holds {name}, which {type(self._model).__name__} with "
+                    "this config has no use for, though it would change that layer; fix the "
+                    "config, or take the tensor out"
+                )
+            self.idle.append(name)
+            del self.carried[name]
+
     def _check(
         self, path: str, experts: MLPExperts, side: str, found: Mapping[str, list[Any]]
-    ) -> _Stack:
+    ) -> Stack:
         name, entries = f"{path}.{experts.storage.names[SIDES.index(side)]}", self.files.entries
         count, (outputs, inputs) = experts.num_experts, matrix_shape(experts, side)
         if name not in found:
@@ -142,7 +226,7 @@ class Reader:
             raise ValueError(f"{one.name} and {other.name} are in one stack, but not in one format")
         self._check_format(name, one, (outputs, inputs))
         conversions = [place.conversion for place, _ in stored if place.conversion]
-        return _Stack(
+        return Stack(
             name, (count, outputs, inputs), weights, one.scheme, experts.transposed, conversions
         )
 
@@ -160,33 +244,38 @@ class Reader:
         if format not in ("int8", "fp8"):
             packed.check_size(weight.name, shape, format)
 
-    def _format(self, stack: _Stack) -> str | None:
+    def _format(self, stack: Stack) -> str | None:
         return self._quantize if stack.scheme is None else stack.scheme.format
 
-    def _is_view(self, stack: _Stack, dtype: torch.dtype) -> bool:
+    def _is_view(self, stack: Stack, dtype: torch.dtype) -> bool:
         if (whole := stack.weights.get((None, 0))) is None or stack.conversions:
             return False
         if stack.scheme is not None:
-            return stack.scheme.format == "mxfp4"
-        return self._quantize is None and _DTYPES[self.files.entries[whole.name].dtype] == dtype
+            return stack.scheme.format == "mxfp4" and not whole.is_transposed
+        return self._quantize is None and DTYPES[self.files.entries[whole.name].dtype] == dtype
 
     def _read(
-        self, stack: _Stack, dtype: torch.dtype, device: torch.device, own: range | None
+        self, stack: Stack, dtype: torch.dtype, device: torch.device, own: range | None
     ) -> Tensor | Packed:
         numbers = own or range(stack.shape[0])
         wanted = {k: w for k, w in stack.weights.items() if k[0] is None or k[0] in numbers}
         stack, count, format = stack._replace(weights=wanted), len(numbers), self._format(stack)
         tensors = self.files.read(key for w in wanted.values() for key in w.keys.values())
+        for weight in wanted.values() if format is None else ():
+            # A mapping of its own keeps a large stack's pages from staying in the process.
+            whole = (tensors if len(wanted) > 1 else self.files.read([weight.name]))[weight.name]
+            is_stack = (None, 0) in wanted and not stack.conversions
+            _check_values(weight.name, whole[numbers.start : numbers.stop] if is_stack else whole)
         if own is None and self._is_view(stack, dtype):
             return _view(stack, tensors, device)
         if format is None:
             shape = (count, *stack.shape[:0:-1]) if stack.transposed else (count, *stack.shape[1:])
             dense = torch.empty(shape, dtype=dtype, device=device)
             dense = dense.mT if stack.transposed else dense
-            for out, (_, weight) in zip(
+            for out, (_, matrix) in zip(
                 dense, _dense_matrices(stack, tensors, numbers), strict=True
             ):
-                out.copy_(weight)
+                out.copy_(matrix)
             return dense
         if stack.scheme is None:
             matrices = _packed_now(stack, tensors, numbers, format, device)
@@ -195,12 +284,19 @@ class Reader:
         return packed.stack(matrices, count, format)
 
 
+def _check_values(name: str, tensor: Tensor, may_be_infinite: bool = False) -> None:
+    if tensor.is_floating_point() and tensor.numel():
+        ends = torch.stack(tensor.aminmax())
+        if ends.isnan().any() or not (may_be_infinite or ends.isfinite().all()):
+            raise ValueError(f"{name} holds NaN or infinite values; load an earlier save")
+
+
 def _check_layout(weight: Weight, place: Place, experts: MLPExperts) -> None:
     is_split = place.parts > 1 and experts.interleaved
     if is_split or (weight.scheme is not None and place.conversion is not None):
         raise ValueError(
             f"{weight.name} has to be rearranged into {place.target}, which is not done for this "
-            "layout; load a 16-bit checkpoint of transformers' own, with quantize="
+            "layout; load the 16-bit model that it was made from, with quantize="
         )
 
 
@@ -208,7 +304,7 @@ def _kind(weight: Weight, entries: Mapping[str, Any]) -> tuple[Any, ...]:
     return weight.scheme, weight.scheme and entries[weight.keys["scale"]].dtype
 
 
-def _view(stack: _Stack, tensors: Mapping[str, Tensor], device: torch.device) -> Tensor | Packed:
+def _view(stack: Stack, tensors: Mapping[str, Tensor], device: torch.device) -> Tensor | Packed:
     weight = stack.weights[None, 0]
     data = tensors[weight.name].to(device)
     if stack.scheme is None:
@@ -220,7 +316,7 @@ def _view(stack: _Stack, tensors: Mapping[str, Tensor], device: torch.device) ->
 
 
 def _dense_matrices(
-    stack: _Stack, tensors: Mapping[str, Tensor], numbers: range
+    stack: Stack, tensors: Mapping[str, Tensor], numbers: range
 ) -> Iterator[tuple[str, Tensor]]:
     """Each expert's ``[out, in]``, and the names that it is stored under."""
     names = [weight.name for weight in stack.weights.values()]
@@ -242,7 +338,7 @@ def _dense_matrices(
 
 
 def _packed_now(
-    stack: _Stack, tensors: Mapping[str, Tensor], numbers: range, format: str, device: torch.device
+    stack: Stack, tensors: Mapping[str, Tensor], numbers: range, format: str, device: torch.device
 ) -> Iterator[Matrix]:
     for name, weight in _dense_matrices(stack, tensors, numbers):
         packed.check_finite(name, weight := weight.to(device))
@@ -250,7 +346,7 @@ def _packed_now(
 
 
 def _packed(
-    stack: _Stack, scheme: Scheme, tensors: Mapping[str, Tensor], expert: int, device: torch.device
+    stack: Stack, scheme: Scheme, tensors: Mapping[str, Tensor], expert: int, device: torch.device
 ) -> Matrix:
     if (whole := stack.weights.get((None, 0))) is not None:
         parts = [_even(whole, scheme, published.read_rows(whole, scheme, tensors, expert))]

@@ -10,6 +10,7 @@ from moe_torch.hf import private_api
 from moe_torch.hf.interface.experts_layout import uses_interface
 from moe_torch.hf.interface.register import register
 from moe_torch.hf.peft.low_rank import is_plain, low_rank_side
+from moe_torch.layers.common.peft_wrappers import base_modules
 from moe_torch.layers.experts.mlp import MLPExperts
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -31,12 +32,15 @@ def accelerate_lora(model: Model) -> Model:
         config = peft.LoraConfig(target_parameters=["experts.gate_up_proj", "experts.down_proj"])
         model = accelerate_lora(peft.get_peft_model(model, config))
     """
+    from moe_torch.hf.adapters.guard import watch  # It imports this module.
+
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     if not peft_layers(model):
         raise ValueError(
             f"model ({type(model).__name__}) has no layer of PEFT's; call peft.get_peft_model first"
         )
+    watch(model)
     if not accelerate_experts(model):
         warnings.warn(
             "model has no LoRA on stacked experts, so there is nothing to speed up; name their "
@@ -70,6 +74,18 @@ def accelerate_experts(model: nn.Module) -> bool:
             stacklevel=3,
         )
     return True
+
+
+def skips_experts(model: nn.Module) -> bool:
+    """Whether PEFT adapts all linear layers of the decoder layers, and none of their experts."""
+    if not peft_layers(model) or peft_on_experts(model):
+        return False
+    linears = [
+        is_wrapped
+        for name, module, is_wrapped in base_modules(model)
+        if isinstance(module, nn.Linear) and any(part.isdigit() for part in name.split("."))
+    ]
+    return bool(linears) and all(linears)
 
 
 def check_peft_passes_factors(model: nn.Module) -> None:

@@ -6,6 +6,7 @@ from torch import nn
 
 from moe_torch.hf import private_api
 from moe_torch.hf.interface.experts_layout import names_of, uses_interface
+from moe_torch.layers.common.peft_wrappers import peft_swaps_factors
 from moe_torch.layers.experts.factors import SIDES
 from moe_torch.layers.experts.mlp import MLPExperts
 
@@ -29,14 +30,7 @@ def is_plain(weight: Any) -> bool:
     return type(weight) is nn.Parameter and weight.is_floating_point() and weight.element_size() > 1
 
 
-def is_transposed(experts: Any) -> bool:
-    """Whether the matrices are stored as ``[in, out]``."""
-    return bool(experts.transposed if isinstance(experts, MLPExperts) else experts.is_transposed)
-
-
-def peft_swaps_factors(experts: Any) -> bool:
-    """PEFT takes matrices for ``[out, in]`` unless a flag says otherwise, and Llama 4 has none.
-
-    Its A then lies on the output's side.
-    """
-    return is_transposed(experts) != bool(vars(experts).get("is_transposed"))
+def has_swapped_factors(experts: Any) -> bool:
+    """``peft_swaps_factors``, for our experts and for transformers' own."""
+    stored = experts.transposed if isinstance(experts, MLPExperts) else experts.is_transposed
+    return peft_swaps_factors(experts, bool(stored))

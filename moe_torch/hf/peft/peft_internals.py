@@ -3,22 +3,23 @@
 ``make test`` runs it against the newest PEFT, and ``make test-lowest`` against an older one.
 """
 
+import copy
 import re
 import warnings
-from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import peft
 import torch
 from peft.tuners.lora import layer as lora
-from peft.tuners.tuners_utils import BaseTunerLayer
-from peft.utils.other import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
+from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
+from peft.utils.other import AuxiliaryTrainingWrapper, ModulesToSaveWrapper, TrainableTokensWrapper
 from torch import Tensor, nn
 
 from moe_torch import internals
-from moe_torch.hf.peft.low_rank import low_rank_side, peft_swaps_factors
+from moe_torch.hf.peft.low_rank import has_swapped_factors, low_rank_side
 from moe_torch.internals.trial import has, mentions, trial
+from moe_torch.layers import baseline
+from moe_torch.layers.common.peft_wrappers import unwrapped
 from moe_torch.layers.experts.factors import Factors
 from moe_torch.layers.experts.mlp import MLPExperts
 from moe_torch.layers.experts.quantize import EXPANDED, expand
@@ -61,16 +62,24 @@ class ParamWrapper(lora.ParamWrapper):
                 experts, self.parameter_name, "load it on one process, and merge there"
             )
             warnings.warn(f"{EXPANDED}; quantize_experts packs them again", stacklevel=1)
+            resume = baseline.suspend(experts)
             expand(experts)
+            resume()
 
     def _factors(self, side: str, name: str) -> Factors:
         a: Any = self.lora_A[name].weight
         b: Any = self.lora_B[name].weight
         a = a.unflatten(0, (self.num_experts, -1))
         b = b.unflatten(1, (-1, self.num_experts)).permute(2, 0, 1)
-        if peft_swaps_factors(self.get_base_layer()):
+        if has_swapped_factors(self.get_base_layer()):
             a, b = b.mT, a.mT
         return Factors(side, a, b, self.scaling[name])
+
+    def _move_adapter_to_device_of_base_layer(
+        self, adapter_name: str, *args: Any, **kwargs: Any
+    ) -> None:
+        super()._move_adapter_to_device_of_base_layer(adapter_name, *args, **kwargs)
+        follow_offloaded(self)
 
 
 @trial("peft", "routers and experts inside its wrappers")
@@ -84,7 +93,10 @@ def try_wrappers() -> bool:
         and mentions(ModulesToSaveWrapper, "modules_to_save")
         and mentions(lora.ParamWrapper, "parameter_name", "num_experts", "adapter_names")
         and mentions(lora.ParamWrapper, "lora_A", "lora_B", "scaling")
-        and mentions(peft.PeftModel, "prompt_encoder")
+        and has(lora.ParamWrapper, "_move_adapter_to_device_of_base_layer")
+        and mentions(TrainableTokensWrapper, "token_adapter")
+        and mentions(BaseTuner, "model", "inject_adapter", "peft_config")
+        and mentions(peft.PeftModel, "base_model")
     )
 
 
@@ -142,6 +154,7 @@ def accelerate(layer: Any) -> bool:
     """Make a layer ours. False for another library's subclass, which may compute anything."""
     if type(layer) is lora.ParamWrapper:
         layer.__class__ = ParamWrapper
+        follow_offloaded(layer)
     return type(layer) is ParamWrapper
 
 
@@ -149,32 +162,54 @@ def can_accelerate(layer: Any) -> bool:
     return type(layer) in (lora.ParamWrapper, ParamWrapper)
 
 
-def is_on(layer: Any, names: Sequence[str]) -> bool:
-    """Whether one of these adapters is active and enabled."""
-    # While a call has adapter_names=, a hook on each layer holds them.
-    hooks = (hook.keywords for hook in internals.hooks_of(layer) if isinstance(hook, partial))
-    by_row = next((given["adapter_names"] for given in hooks if "adapter_names" in given), None)
-    if by_row is None:
-        return not layer.disable_adapters and any(name in layer.active_adapters for name in names)
-    if len(answers := {name in names for name in by_row}) > 1:
-        raise ValueError(
-            "adapter_names mixes rows with and without the adapters of add_lora, which act on a "
-            "whole batch; run those rows apart"
-        )
-    return any(answers)
+def follow_offloaded(layer: Any) -> None:
+    """PEFT makes factors where the weights lie, but offloaded experts compute elsewhere."""
+    if isinstance(experts := layer.get_base_layer(), MLPExperts) and experts.storage.is_offloaded:
+        for factors in (layer.lora_A, layer.lora_B):
+            factors.to(experts.storage.dense_like(experts).device)
 
 
-class UnloadHook(nn.Module):
-    """Calls ``callback(merge, adapter_names)`` when PEFT unloads the model that holds it."""
+def takes_over(module: nn.Module, name: str) -> bool:
+    """Whether a child of this name is the model that ``module`` is about to adapt."""
+    try_wrappers()
+    return isinstance(module, BaseTuner if name == "model" else peft.PeftModel)
 
-    weight = None  # PEFT copies it from a module that it unloads.
 
-    def __init__(self, callback: Callable[[bool, list[str] | None], None]) -> None:
-        super().__init__()
-        self._callback = callback
+def is_tuner_layer(module: nn.Module) -> bool:
+    return isinstance(module, BaseTunerLayer)
 
-    def unload_and_optionally_merge_module(
-        self, merge: bool, safe_merge: bool, adapter_names: list[str] | None
-    ) -> nn.Module:
-        self._callback(merge, adapter_names)
-        return nn.Identity()
+
+def inject(model: Any, config: Any, name: str) -> None:
+    """Add the layers of ``config`` to an adapter that a ``PeftModel`` has, and keep its others."""
+    configs, trainable = model.peft_config, {p: p.requires_grad for p in model.parameters()}
+    own, configs[name] = configs[name], config
+    try:
+        model.base_model.inject_adapter(model.get_base_model(), name)
+    finally:
+        configs[name] = own
+    for parameter, flag in trainable.items():
+        parameter.requires_grad = flag
+
+
+def active_factors(layer: Any, side: str) -> list[Factors]:
+    """The updates that a wrapper of stacked experts adds to their weights in a forward."""
+    if layer.disable_adapters or layer.merged:
+        return []
+    try_factors()
+    names = (name for name in layer.active_adapters if name in layer.lora_A)
+    return [ParamWrapper._factors(layer, side, name) for name in names]
+
+
+def merged_copy(layer: Any, memo: dict[int, Any]) -> nn.Module:
+    """A plain module that computes what a wrapper does. ``memo`` is as in ``deepcopy``."""
+    own: Any = copy.deepcopy(layer, memo)
+    while isinstance(own, (BaseTunerLayer, AuxiliaryTrainingWrapper)):
+        if isinstance(own, ModulesToSaveWrapper):
+            own = unwrapped(own)
+        elif isinstance(own, AuxiliaryTrainingWrapper):
+            own = own.token_adapter
+        else:
+            if not (own.disable_adapters or own.merged):
+                own.merge()
+            own = internals.child(own, "base_layer")
+    return own  # type: ignore[no-any-return]

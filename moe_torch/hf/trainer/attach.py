@@ -1,32 +1,24 @@
 """Our losses, bias updates, statistics and checkpoints in transformers' ``Trainer``."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import warnings
+from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from moe_core import scale_gradient
 from moe_torch.distributed.mesh.gloo import pause_at_exit_for
-from moe_torch.hf.adapters.files import (
-    EXPERTS_FOLDER,
-    fits_one_adapter,
-    has_peft_adapter,
-    is_peft_model,
-    save_lora,
-)
-from moe_torch.hf.adapters.peft_files import load_skipped_adapter
+from moe_torch.hf.adapters.guard import watch
+from moe_torch.hf.adapters.wrappers import has_peft_adapter
 from moe_torch.hf.interface.experts_layout import uses_interface
-from moe_torch.hf.peft.accelerate import accelerate_experts
-from moe_torch.hf.saving import check_stock_routing, read_tensors, write_model, write_tensors
-from moe_torch.hf.trainer import parallel, private_api
+from moe_torch.hf.peft.accelerate import accelerate_experts, skips_experts
+from moe_torch.hf.trainer import parallel, private_api, reference
+from moe_torch.hf.trainer.checkpoints import Checkpoints
 from moe_torch.hf.trainer.parallel import is_parallel
-from moe_torch.layers.experts.lora import FROZEN, LowRankAdapter
-from moe_torch.layers.router.policy import BIAS_NAME, policy_of
+from moe_torch.layers.experts.lora import LowRankAdapter
+from moe_torch.layers.router.policy import policy_of
 from moe_torch.layers.router.rules import Rules
 from moe_torch.training.aux_loss import with_aux_loss
 from moe_torch.training.bias import update_bias
@@ -34,8 +26,6 @@ from moe_torch.training.gates import find_biases, find_gates
 from moe_torch.training.stats import routing_stats
 
 Trainer = TypeVar("Trainer")
-
-_STATE = "moe_torch.safetensors"
 
 
 def attach(trainer: Trainer, *, per_layer: bool = False) -> Trainer:
@@ -47,8 +37,10 @@ def attach(trainer: Trainer, *, per_layer: bool = False) -> Trainer:
     - Balancing biases are updated after each optimizer step.
     - Each log of the training loss gets ``moe/<statistic>``, the mean over layers, and
       ``moe/worst_max_over_mean``.
-    - Checkpoints hold expert adapters and biases, and a resumed run equals an unbroken one. With
-      expert adapters they leave out the frozen weights, and are in PEFT's format.
+    - Checkpoints hold all that trains, and a resumed run equals an unbroken one. With adapters
+      they leave out the frozen weights, and are in PEFT's format. What they could not hold is
+      refused before the first step.
+    - With packed experts, TRL's reference model gets the same ones.
     - A parallelized model is wrapped in ``ddp``, unless you call ``fsdp(trainer.model)``. Its
       checkpoints resume on any number of ranks.
 
@@ -68,17 +60,18 @@ def attach(trainer: Trainer, *, per_layer: bool = False) -> Trainer:
     if isinstance(existing := vars(trainer).get("_moe_torch"), _Attachment):
         existing.per_layer = per_layer
         return trainer
-    attachment = _Attachment(trainer, per_layer)
+    attachment, checkpoints = _Attachment(trainer, per_layer), Checkpoints(trainer)
 
     class RoutingCallback(transformers.TrainerCallback):
         def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
             _check(attachment.trainer)
             _prepare(attachment.trainer)  # model_init makes a new model for each run.
+            checkpoints.check_can_save()
             if _rules(attachment.trainer.model):
                 routing_stats(attachment.trainer.model, reset=True)
 
         def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-            if _biases(attachment.trainer.model):
+            if _rules(attachment.trainer.model) and find_biases(attachment.trainer.model):
                 update_bias(attachment.trainer.model)
 
         def on_train_end(self, *args: Any, **kwargs: Any) -> None:
@@ -86,8 +79,12 @@ def attach(trainer: Trainer, *, per_layer: bool = False) -> Trainer:
                 attachment.trainer.model_wrapped = model
 
     trainer.add_callback(RoutingCallback())
-    for name in private_api.METHODS:
-        setattr(trainer, name, partial(getattr(attachment, name), getattr(trainer, name)))
+    for owner, names in (
+        (attachment, private_api.STEP_METHODS),
+        (checkpoints, private_api.CHECKPOINT_METHODS),
+    ):
+        for name in names:
+            setattr(trainer, name, partial(getattr(owner, name), getattr(trainer, name)))
     accelerator = trainer.accelerator
     accelerator.backward = partial(attachment.backward, accelerator.backward)
     parallel.drive(trainer)
@@ -129,108 +126,22 @@ class _Attachment:
             logs.update(stats if self.per_layer else {})
         inner(logs, *args, **kwargs)
 
-    def save_model(
-        self,
-        inner: Callable[..., None],
-        output_dir: str | None = None,
-        _internal_call: bool = False,
-        *,
-        allow_stock_mismatch: bool = False,
-    ) -> None:
-        model, arguments = self.trainer.model, self.trainer.args
-        partial_save = _saves_adapters(model) or has_peft_adapter(model)
-        if not (_internal_call or allow_stock_mismatch):
-            check_stock_routing(model, with_buffers=not partial_save)
-
-        def save(folder: str, **kwargs: Any) -> None:
-            if _saves_adapters(model) and fits_one_adapter(model):
-                save_lora(model, folder, allow_stock_mismatch=True)
-                return
-            if _saves_adapters(model):
-                base = model.get_base_model() if is_peft_model(model) else model
-                save_lora(base, Path(folder, EXPERTS_FOLDER), allow_stock_mismatch=True)
-            if _internal_call and not is_peft_model(model) and not is_parallel(model):
-                # Resuming reads keys as they are, and would skip those of the original format.
-                kwargs["save_original_format"] = False
-            write_model(model, folder, _internal_call or allow_stock_mismatch, **kwargs)
-
-        folder, sharded = output_dir or arguments.output_dir, is_parallel(model)
-        if sharded and not self._save_on_all_ranks(save, folder, _internal_call):
-            return
-        with _saving_by(model, (lambda *args, **kwargs: None) if sharded else save):
-            inner(output_dir, _internal_call=_internal_call)
-        if arguments.should_save and (state := _biases(model) if sharded else _own_state(model)):
-            write_tensors(Path(folder, _STATE), state)
-
-    def _save_on_all_ranks(self, save: Callable[..., None], folder: str, resumes: bool) -> bool:
-        """The trainer would call ``save`` on the first rank alone. False if there is no export."""
-        model, arguments = self.trainer.model, self.trainer.args
-        exports = hasattr(type(model), "save_pretrained")
-        is_needed = not arguments.save_only_model or arguments.load_best_model_at_end
-        if (resumes and is_needed) or not exports:
-            parallel.save_state(self.trainer, folder)
-        if exports and has_peft_adapter(model):
-            state = parallel.adapter_state(model)
-            save(folder, state_dict=state, is_main_process=arguments.should_save)
-        elif exports:
-            save(folder)
-        return exports
-
-    def _load_from_checkpoint(
-        self, inner: Callable[..., None], resume_from_checkpoint: str, *args: Any, **kwargs: Any
-    ) -> None:
-        if parallel.holds_state(self.trainer, resume_from_checkpoint):
-            return  # The weights are read with the optimizer's state.
-
-        def load() -> None:
-            inner(resume_from_checkpoint, *args, **kwargs)
-            load_skipped_adapter(self.trainer.model, Path(resume_from_checkpoint))
-
-        self._load(load, resume_from_checkpoint)
-
-    def _load_best_model(self, inner: Callable[[], None]) -> None:
-        folder = self.trainer.state.best_model_checkpoint
-        if parallel.holds_state(self.trainer, folder):
-            parallel.load_weights(self.trainer, folder)
-        else:
-            self._load(inner, folder)
-
-    def _load(self, load_rest: Callable[[], None], folder: str) -> None:
-        model, file = self.trainer.model, Path(folder, _STATE)
-        state = _own_state(model)
-        stored = read_tensors(file) if file.exists() else {}
-        for key in sorted(state.keys() | stored.keys()):
-            ours, theirs = (tuple(d[key].shape) if key in d else "absent" for d in (state, stored))
-            if ours != theirs:
-                raise ValueError(
-                    f"{key} is {ours} in the model but {theirs} in {file}; resume with the "
-                    "adapters and options of the run that saved it, and attach to both runs"
-                )
-        if not _saves_adapters(model):
-            load_rest()
-        with torch.no_grad():
-            for key, tensor in _own_state(model).items():
-                tensor.copy_(stored[key])
-
-
-@contextmanager
-def _saving_by(model: nn.Module, save: Callable[..., None]) -> Iterator[None]:
-    attributes = vars(model)
-    before = attributes.get("save_pretrained")
-    attributes["save_pretrained"] = save
-    try:
-        yield
-    finally:
-        del attributes["save_pretrained"]
-        if before is not None:
-            attributes["save_pretrained"] = before
-
 
 def _prepare(trainer: Any) -> None:
     model = trainer.model
     if vars(trainer).get("_moe_torch_accelerated") is not model:  # Or it would warn again.
         vars(trainer)["_moe_torch_accelerated"] = model
         accelerate_experts(model)
+        if has_peft_adapter(model):
+            watch(model)
+        if skips_experts(model):
+            warnings.warn(
+                "PEFT adapts every linear layer but no expert, as 'all-linear' does in some "
+                "families; to train the experts too, add LoraConfig(target_parameters="
+                "['experts.gate_up_proj', 'experts.down_proj'])",
+                stacklevel=3,
+            )
+        reference.match_packed_experts(trainer)
     if _is_balanced(model):
         private_api.switch_off_trl_balance_loss(trainer)
 
@@ -257,24 +168,6 @@ def _has_own_loss(model: nn.Module) -> bool:
     return hasattr(config, "output_router_logits") and bool(config.output_router_logits)  # type: ignore[union-attr]
 
 
-def _saves_adapters(model: nn.Module) -> bool:
-    """A plain module is saved whole, adapters included, as the trainer does by itself."""
-    adapted = any(isinstance(module, LowRankAdapter) for module in model.modules())
-    return adapted and hasattr(type(model), "save_pretrained")
-
-
-def _biases(model: nn.Module) -> dict[str, Tensor]:
-    biases = find_biases(model) if _rules(model) else {}
-    return {f"{name}.{BIAS_NAME}": bias for name, bias in biases.items()}
-
-
-def _own_state(model: nn.Module) -> dict[str, Tensor]:
-    """What changes in training, and the trainer's own loading would miss."""
-    if not _saves_adapters(model):
-        return _biases(model)
-    return {**_biases(model), **{n: p for n, p in model.named_parameters() if p.requires_grad}}
-
-
 def _check(trainer: Any) -> None:
     model = trainer.model
     if not any(map(uses_interface, model.modules())):
@@ -291,13 +184,10 @@ def _check(trainer: Any) -> None:
             "layers' own, and they have none; pass balance_coef or bias_rate to "
             "replace_moe_layer, or set config.output_router_logits = False"
         )
-    if private_api.is_own_reference(trainer) and any(rules.bias_rate for rules in _rules(model)):
+    reference.check(trainer)
+    adapters = [m for m in model.modules() if isinstance(m, LowRankAdapter)]
+    if not all(any(p.requires_grad for p in adapter.parameters()) for adapter in adapters):
         raise ValueError(
-            "bias_rate would also move the routing of this trainer's reference model, which shares "
-            "the routers; balance with balance_coef instead"
+            "the experts' adapters are frozen; call add_lora again with their size to train them, "
+            "or merge_lora(model)"
         )
-    for module in model.modules():
-        if isinstance(module, LowRankAdapter) and not any(
-            parameter.requires_grad for parameter in module.parameters()
-        ):
-            raise ValueError(FROZEN)

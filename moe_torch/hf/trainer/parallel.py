@@ -16,8 +16,8 @@ from moe_torch.distributed.ddp import REDUCER, ddp
 from moe_torch.distributed.gradients import clip_grad_norm_
 from moe_torch.distributed.mesh.agreement import together
 from moe_torch.distributed.mesh.sharding import layout_of, sharded_experts
-from moe_torch.distributed.mesh.sync import reshard, state_of
-from moe_torch.hf.adapters.files import has_peft_adapter
+from moe_torch.distributed.mesh.sync import reshard
+from moe_torch.hf.adapters.wrappers import has_peft_adapter
 from moe_torch.hf.trainer import private_api
 from moe_torch.layers.common.init import is_dtensor
 from moe_torch.layers.experts.lora import LowRankAdapter
@@ -155,16 +155,6 @@ def holds_state(trainer: Any, folder: str) -> bool:
 
 def load_weights(trainer: Any, folder: str) -> None:
     _load(trainer, folder, None)
-
-
-def adapter_state(model: nn.Module) -> dict[str, Tensor]:
-    """The state dict, with all that PEFT may save gathered. Every rank must call it."""
-    return {
-        key: tensor.full_tensor().detach()  # type: ignore[attr-defined]
-        if is_dtensor(tensor) and (tensor.requires_grad or "lora_" in key)
-        else tensor.detach()
-        for key, tensor in state_of(model)
-    }
 
 
 def _load(trainer: Any, folder: str, optimizer: Any) -> dict[str, Any]:

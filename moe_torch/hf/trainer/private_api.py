@@ -6,7 +6,8 @@ from typing import Any
 from moe_torch.internals.trial import changed, has, mentions, names_in, trial
 
 # Callbacks see neither the loss nor the loading of a checkpoint, so these methods are wrapped.
-METHODS = ("compute_loss", "log", "save_model", "_load_from_checkpoint", "_load_best_model")
+STEP_METHODS = ("compute_loss", "log")
+CHECKPOINT_METHODS = ("save_model", "_load_from_checkpoint", "_load_best_model")
 # A parallelized model needs these too, of the trainer and of its accelerator.
 PARALLEL_METHODS = (
     "_has_mixed_mesh_grads",
@@ -31,7 +32,7 @@ def try_trainer() -> bool:
     """Each method that we wrap must exist, and the trainer's own code must still call it."""
     from transformers import Trainer
 
-    methods = (*METHODS, *PARALLEL_METHODS)
+    methods = (*STEP_METHODS, *CHECKPOINT_METHODS, *PARALLEL_METHODS)
     return (
         has(Trainer, *methods)
         and mentions(Trainer, *methods, "unwrap_model", "clip_grad_norm_")
@@ -83,6 +84,12 @@ def is_own_reference(trainer: Any) -> bool:
         return False
     precomputes = vars(trainer.args).get("precompute_ref_log_probs")
     return bool(trainer.beta) and trainer.ref_model is None and not precomputes
+
+
+def reference_of(trainer: Any) -> Any:
+    """The separate model that one of TRL's trainers compares with, if it has one."""
+    has_one = any(kind.__name__ in _WITH_REFERENCE for kind in _trl_classes(trainer))
+    return trainer.ref_model if has_one else None
 
 
 def _trl_classes(trainer: Any) -> list[type]:

@@ -9,6 +9,7 @@ from moe_core import checks
 from moe_torch.formats import packed
 from moe_torch.formats.packed import FORMATS, Packed
 from moe_torch.formats.scratch import Scratch
+from moe_torch.layers import baseline
 from moe_torch.layers.common.init import checked_factory
 from moe_torch.layers.experts.mlp import MLPExperts, find_experts
 from moe_torch.layers.experts.weights import hold
@@ -24,7 +25,9 @@ def pack_experts(model: nn.Module, format: str) -> None:
     checks.check_option("format", format, tuple(FORMATS))
     found = {n: e for n, e in find_experts(model).items() if _needs_packing(n, e, format)}
     for path, experts in found.items():
+        resume = baseline.suspend(experts)
         hold(experts, [pack_stack(dense, format) for dense in _dense_stacks(experts)], path)
+        resume()
 
 
 @torch.no_grad()
@@ -57,7 +60,9 @@ def dequantize_experts(model: Model, dtype: torch.dtype | None = None) -> Model:
         )
         experts.storage.check_in_memory("be expanded")
     for experts in found.values():
+        resume = baseline.suspend(experts)
         expand(experts, dtype)
+        resume()
     return model
 
 

@@ -44,7 +44,7 @@ class Block:
         scratch: bool = True,
     ) -> Tensor:
         """``rows @ weight[e].T + bias[e]`` for each expert: in ``out``, unless that is scratch."""
-        if isinstance(weight, Tensor) and self._is_tiny(weight):
+        if isinstance(weight, Tensor) and weight.dtype == rows.dtype and self._is_tiny(weight):
             result = self._batched_product(rows, weight, bias)
             return torch.index_select(result, 0, self._places.to(rows.device), out=out)
         for expert, source, target in zip(self.experts, *self._split(rows, out), strict=True):

@@ -59,13 +59,12 @@ def _multiply(rows: Tensor, stack: Tensor | Packed, plan: Plan) -> Tensor:
     sizes = [run.experts * run.rows for run in plan.runs]
     if isinstance(stack, Packed):
         return packed_linear(rows, sizes, stack, [run.first for run in plan.runs])
-    stack = stack if stack.dtype == rows.dtype else stack.to(rows.dtype)
     parts = zip(plan.runs, rows.split_with_sizes(sizes), strict=True)
     return torch.cat(
         [
-            blas.linear(part, stack[first])
+            blas.linear(part, stack[first].to(rows.dtype))
             if length == 1
-            else batches.batched_linear(part, stack[first : first + length])
+            else batches.batched_linear(part, stack[first : first + length].to(rows.dtype))
             for (first, length, _), part in parts
         ]
     )

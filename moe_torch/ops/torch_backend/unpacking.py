@@ -16,4 +16,6 @@ class Unpacker:
     def __call__(self, stack: Tensor | Packed, expert: int) -> Tensor:
         if isinstance(stack, Packed):
             return stack.unpack(expert, self._dtype, self._scratch)
+        if stack.dtype != self._dtype:  # Offloaded weights are not cast beforehand.
+            return self._scratch.get("cast", self._dtype, *stack.shape[1:]).copy_(stack[expert])
         return stack[expert]

@@ -126,6 +126,8 @@ def _launch(
     elif in_fp8:
         weights = (*fp8.quantize_weights(weight, groups.counts), None)
     else:
+        if weight.dtype != rows.matrix.dtype:  # An offloaded layer is cast on its device.
+            weight = weight.to(rows.matrix.dtype)
         weights, strides = (weight, None, None), weight.stride()
     source, source_scale = rows.fp8 or (rows.matrix, None)
     before = (source, source_scale, rows.tokens, *weights, low, lora_b, source.stride(0), *strides)

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 
+from moe_torch import SparseMLP
 from moe_torch import distributed as md
 from moe_torch.distributed.checkpoint import checksums, directory, storage
 from tests.distributed.models import Setup, assert_same, toy, weights
@@ -185,3 +186,14 @@ def test_a_rank_verifies_only_its_own_experts(tmp_path):
     read = b"".join(call.args[0] for call in matches.call_args_list)
     found = [as_bytes(1.0, 2.0) in read, as_bytes(3.0, 4.0) in read]
     assert found == [rank == dist.get_rank() for rank in range(2)]
+
+
+@pytest.mark.parametrize("change", [{"folder": "../elsewhere"}, {"files": {"../../file": 0}}])
+def test_a_manifest_names_nothing_outside_its_directory(tmp_path, change):
+    layer, manifest = SparseMLP(4, 8, 8), tmp_path / "run" / "checkpoint.json"
+    md.save_checkpoint(manifest.parent, layer)
+    shutil.copytree(manifest.parent / "save-1", tmp_path / "elsewhere")
+    (tmp_path / "file").touch()
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
+    with pytest.raises(ValueError, match="outside its directory"):
+        md.load_checkpoint(manifest.parent, layer)

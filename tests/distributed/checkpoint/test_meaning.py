@@ -111,10 +111,15 @@ def test_the_meta_device_recipe_restores_non_persistent_buffers(tmp_path):
 
 
 @on_ranks(2)
-def test_a_buffer_from_the_meta_device_that_the_checkpoint_lacks_gets_a_warning():
+def test_a_buffer_from_the_meta_device_that_the_checkpoint_lacks_must_be_filled_first():
+    layer = from_meta(angles=torch.zeros(3))
+    layer.angles = torch.empty(3)
+    with pytest.raises(ValueError, match="buffer angles is uninitialised"):
+        md.load_checkpoint(VERSION_1, layer)
+    layer.angles.copy_(torch.arange(3))
     with pytest.warns(UserWarning, match="buffer angles is left as it is"):
-        md.load_checkpoint(VERSION_1, layer := from_meta(angles=torch.zeros(3)))
-    assert layer.angles.tolist() == [7, 7, 7]
+        md.load_checkpoint(VERSION_1, layer)
+    assert layer.angles.tolist() == [0, 1, 2]
 
 
 @on_ranks(2)

@@ -1,6 +1,5 @@
 """Expert adapters to and from PEFT itself."""
 
-import copy
 import json
 import shutil
 from pathlib import Path
@@ -79,18 +78,20 @@ def test_we_load_pefts_and_save_it_back(family, options, tmp_path):
     assert_close(logits(merge_lora(ours)), logits(theirs))
 
 
-@pytest.mark.parametrize("ours_first", [False, True])
-@pytest.mark.parametrize("options", [{"lora_dropout": 0.1}, {"use_rslora": True}])
-def test_ours_sit_beside_pefts_on_the_attention(ours_first, options, tmp_path):
-    model = replace_moe_layer(tiny())
-    model = on_attention(add_lora(model, 2, 3) if ours_first else model, **options)
-    trained(add_lora(model, 2, 3))
-    names = [name for name, p in model.named_parameters() if p.requires_grad]
-    assert [sum(part in n for n in names) for part in ("lora_", ".adapter.", "")] == [8, 8, 16]
-    save_lora(model, tmp_path)
+@pytest.mark.parametrize("options", [{}, {"use_rslora": True}])
+def test_a_peft_model_gets_the_experts_adapters_of_a_folder_as_its_own(options, tmp_path):
+    both = {"target_parameters": BOTH, "rank_pattern": {"down_proj": 3}}
+    save_lora(
+        model := trained(on_attention(replace_moe_layer(tiny()), **both, **options)), tmp_path
+    )
     assert_close(logits(peft.PeftModel.from_pretrained(tiny(), tmp_path)), logits(model))
-    fresh = on_attention(replace_moe_layer(tiny()), **options).eval()
-    assert_close(logits(load_lora(fresh, tmp_path)), logits(model))
+    fresh = on_attention(replace_moe_layer(tiny()), lora_dropout=0.1, **options)
+    before = {p for p in fresh.parameters() if p.requires_grad}
+    assert_close(logits(load_lora(fresh, tmp_path).eval()), logits(model))
+    after = {p for p in fresh.parameters() if p.requires_grad}
+    assert before < after and len(after) == 16
+    fresh.save_pretrained(tmp_path)
+    assert_close(logits(peft.PeftModel.from_pretrained(tiny(), tmp_path)), logits(model))
 
 
 def test_pefts_own_expert_adapters_keep_their_layout_on_a_converted_model(tmp_path):
@@ -101,8 +102,8 @@ def test_pefts_own_expert_adapters_keep_their_layout_on_a_converted_model(tmp_pa
 
 
 def test_merged_adapters_load_in_stock_transformers(tmp_path):
-    model = trained(add_lora(on_attention(replace_moe_layer(tiny("granitemoe"))), 2, 3))
-    expected, model = logits(model), model.merge_and_unload()
+    model = adapted("granitemoe")
+    expected = logits(model)
     with pytest.raises(ValueError, match=r"has LoRA adapters.*merge_lora"):
         model.save_pretrained(tmp_path)
     merge_lora(model).save_pretrained(tmp_path)
@@ -183,87 +184,20 @@ def test_a_folder_that_does_not_fit_changes_nothing(spoil, message, tmp_path):
 
 
 def test_adapters_of_another_size_are_refused(tmp_path):
-    save_lora(trained(add_lora(on_attention(replace_moe_layer(tiny())), 2, 3)), tmp_path)
+    save_lora(trained(on_attention(replace_moe_layer(tiny()), target_parameters=BOTH)), tmp_path)
     with pytest.raises(ValueError, match=r"differ at.*q_proj"):
         load_lora(on_attention(replace_moe_layer(tiny()), lora_alpha=6), tmp_path)
+    other = {"target_parameters": BOTH, "rank_pattern": {"down_proj": 3}}
+    with pytest.raises(ValueError, match=r"differ at.*experts"):
+        load_lora(on_attention(replace_moe_layer(tiny()), **other), tmp_path)
+    save_lora(adapted(), tmp_path)
     with pytest.raises(ValueError, match="load into a model without expert adapters"):
-        load_lora(add_lora(on_attention(replace_moe_layer(tiny())), 2, 4), tmp_path)
+        load_lora(add_lora(replace_moe_layer(tiny()), 2, 4), tmp_path)
 
 
 def test_what_peft_would_run_differently_is_refused(tmp_path):
     with pytest.raises(ValueError, match=r"a balancing bias.*allow_stock_mismatch"):
-        save_lora(adapted("deepseek_v3", bias_rate=0.1), tmp_path)
-    with pytest.raises(ValueError, match=r"use_dora.*get_base_model"):
-        save_lora(on_attention(adapted(), use_dora=True), tmp_path)
+        save_lora(adapted(bias_rate=0.1), tmp_path)
     with pytest.raises(ValueError, match="no expert adapters"):
         save_lora(replace_moe_layer(tiny()), tmp_path)
     assert not list(tmp_path.iterdir())
-
-
-def beside_peft(**options):
-    return trained(add_lora(on_attention(replace_moe_layer(tiny()), **options), 2, 3))
-
-
-def test_add_lora_follows_pefts_switches():
-    model, base = beside_peft(), logits(tiny())
-    model.add_adapter("ref", model.peft_config["default"])
-    expected = logits(model.eval())
-    with model.disable_adapter():
-        assert_close(logits(model), base)
-    model.set_adapter("ref")
-    assert_close(logits(model), base)
-    with pytest.raises(ValueError, match="switched off"):
-        merge_lora(model)
-    model.set_adapter("default")
-    assert_close(logits(model), expected)
-    twin = copy.deepcopy(model)
-    with model.disable_adapter():
-        assert_close(logits(twin), expected)
-    unloaded = model.unload()
-    assert_close(logits(unloaded), base)
-    assert unloaded.state_dict().keys() == tiny().state_dict().keys()
-    assert_close(logits(merge_lora(twin.merge_and_unload())), expected)
-
-
-def test_add_lora_follows_transformers_own_switches():
-    model = replace_moe_layer(tiny())
-    model.add_adapter(peft.LoraConfig(r=2, target_modules=["q_proj"]))
-    trained(add_lora(model, 2, 3)).disable_adapters()
-    assert_close(logits(model), logits(tiny()))
-
-
-def test_add_lora_warns_beside_an_adapter_without_a_switch():
-    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
-    with pytest.warns(UserWarning, match=r"disable_adapter\(\) leaves them on"):
-        add_lora(peft.get_peft_model(replace_moe_layer(tiny()), config), 2, 3)
-
-
-@pytest.mark.parametrize("options", [{"lora_dropout": 0.1}, {"use_dora": True}], ids=str)
-def test_pefts_own_export_holds_the_experts_adapters_in_a_subfolder(options, tmp_path):
-    model = beside_peft(**options)
-    with pytest.warns(UserWarning, match="load_lora.*save_lora"):
-        model.save_pretrained(tmp_path)
-    loaded = peft.PeftModel.from_pretrained(replace_moe_layer(tiny()), tmp_path)
-    assert loaded.peft_config["default"].to_dict().items() >= options.items()
-    assert_close(logits(load_lora(loaded, tmp_path / "experts")), logits(model))
-    fresh = add_lora(on_attention(replace_moe_layer(tiny()), **options), 2, 3)
-    fresh.load_adapter(tmp_path, "default")
-    assert_close(logits(fresh.eval()), logits(model))
-
-
-@pytest.mark.filterwarnings("ignore:the adapters of add_lora")
-def test_pefts_own_export_takes_a_state_dict_and_names_a_bias_that_it_lacks(tmp_path):
-    model = add_lora(on_attention(replace_moe_layer(tiny(), bias_rate=0.1)), 2, 3)
-    sevens = {name: torch.full_like(t, 7) for name, t in model.state_dict().items()}
-    with pytest.warns(UserWarning, match="balancing bias"):
-        model.save_pretrained(tmp_path, state_dict=sevens)
-    stored = safetensors.load_file(tmp_path / "experts" / "adapter_model.safetensors")
-    assert {value for t in stored.values() for value in t.unique().tolist()} == {7}
-
-
-def test_adapter_names_apply_to_a_whole_batch_or_are_refused():
-    model = beside_peft()
-    for name, expected in (("__base__", logits(tiny())), ("default", logits(model))):
-        assert_close(model(**batch(), adapter_names=[name] * 3).logits, expected)
-    with pytest.raises(ValueError, match="adapter_names mixes"):
-        model(**batch(), adapter_names=["__base__", "default", "default"])

@@ -6,6 +6,7 @@ import re
 import torch
 from safetensors.torch import load_file, save_file
 
+from moe_torch.hf.folders.files import Files
 from tests.formats import oracles
 from tests.formats.cases import random_stack
 from tests.hf.models import batch, tiny, transformers
@@ -19,6 +20,27 @@ def small(family="qwen3_moe", size=64, **overrides):
     if family in ("qwen3_moe", "deepseek_v3"):
         sizes["moe_intermediate_size"] = size
     return tiny(family, **sizes | overrides)
+
+
+def multimodal(family):
+    text = {
+        "hidden_size": 64,
+        "moe_intermediate_size": 64,
+        "num_hidden_layers": 1,
+        "vocab_size": 40,
+    }
+    text |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32, "num_experts": 4}
+    text |= {"num_experts_per_tok": 2, "layer_types": ["full_attention"], "initializer_range": 0.1}
+    text |= {"intermediate_size": 64, "shared_expert_intermediate_size": 16}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    vision |= {"out_hidden_size": 64, "num_position_embeddings": 16, "deepstack_visual_indexes": []}
+    config = transformers.AutoConfig.for_model(family, text_config=text, vision_config=vision)
+    torch.manual_seed(0)
+    return transformers.AutoModelForImageTextToText.from_config(config).eval()
+
+
+def stored(folder):
+    return {k: v for file in Files(folder).paths for k, v in load_file(file).items()}
 
 
 def stock(folder, **options):

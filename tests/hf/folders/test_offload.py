@@ -187,3 +187,34 @@ def test_offloaded_experts_say_why_they_cannot_change(tmp_path):
         with pytest.raises(ValueError, match=r"layers\.0\.mlp\.experts\.\w+ is offloaded"):
             call()
     assert torch.equal(logits(model), expected)
+
+
+def test_pefts_factors_are_made_where_offloaded_experts_compute(tmp_path):
+    peft = pytest.importorskip("peft", minversion="0.22")
+    small().save_pretrained(tmp_path)
+    model = from_pretrained(tmp_path, offload=True).to("meta")  # It stands for a GPU.
+    config = peft.LoraConfig(r=2, target_modules=[], target_parameters=["experts.down_proj"])
+    model = peft.get_peft_model(model, config)
+    assert {p.device.type for p in model.parameters() if p.requires_grad} == {"meta"}
+
+
+def test_autocast_neither_copies_nor_saves_a_stack(tmp_path):
+    small(num_experts=32).save_pretrained(tmp_path)
+    loaded, mapped = (add_lora(from_pretrained(tmp_path, offload=o), 2, 4) for o in (False, True))
+    mapped.load_state_dict(
+        {k: v for k, v in loaded.state_dict().items() if "adapter" in k}, strict=False
+    )
+    x, results = torch.randn(1, 3, 64, requires_grad=True), []
+    for model in (loaded, mapped):
+        block = model.model.layers[0].mlp
+        with torch.profiler.profile(profile_memory=True) as profile:
+            with torch.autocast("cpu", torch.bfloat16):
+                y = block(x)
+            results.append(
+                (y, *torch.autograd.grad(y.float().square().sum(), (x, block.experts.adapter.in_b)))
+            )
+    torch.testing.assert_close(*results, rtol=2**-6, atol=2**-6)
+    assert (
+        max(event.self_cpu_memory_usage for event in profile.events())
+        < block.experts.down_proj.nbytes / 4
+    )

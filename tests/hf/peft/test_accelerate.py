@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from moe_torch import add_lora
+from moe_torch import Muon, merge_lora
 from moe_torch.hf import accelerate_lora, replace_moe_layer
 from tests import reference
 from tests.hf.interface.test_register import FOUND, build
@@ -201,16 +201,33 @@ def test_a_variant_that_cannot_be_sped_up_stays_pefts_with_one_warning():
     assert_close(step(ours), step(theirs))
 
 
-def test_a_second_adapter_on_each_expert_is_named_and_added():
-    ours, theirs = pair(True)
-    with pytest.warns(UserWarning, match="second one.*accelerate_lora"):
-        add_lora(ours, 2, 4)
-    assert_close(logits(ours), logits(theirs))
-    for name, parameter in ours.named_parameters():
-        if ".adapter." in name:
-            nn.init.normal_(parameter, std=0.3)
-    assert not torch.allclose(logits(ours), logits(theirs), atol=1e-2)
-    assert_close(logits(ours.unload()), logits(tiny()))
+def test_muon_orthogonalises_each_experts_factors_apart():
+    model, _ = pair(True)
+    stacks = {
+        name: p for name, p in model.named_parameters() if "experts" in name and "lora_" in name
+    }
+    model(**batch()).loss.backward()
+    # A has a block of rows for each expert, and B every so many columns.
+    cuts = {"lora_A": lambda t: t.chunk(5), "lora_B": lambda t: t.unflatten(1, (-1, 5)).unbind(2)}
+    parts = [cut for name in stacks for key, cut in cuts.items() if key in name]
+    apart = []
+    for cut, stack in zip(parts, stacks.values(), strict=True):
+        for values, gradient in zip(cut(stack.detach()), cut(stack.grad), strict=True):
+            apart.append(nn.Parameter(values.clone()))
+            apart[-1].grad = gradient.clone()
+    before = torch.cat([matrix.detach().flatten() for matrix in apart])
+    torch.optim.Muon(apart, lr=0.02).step()
+    Muon(stacks.values(), lr=0.02, model=model).step()
+    ours = torch.cat(
+        [m.flatten() for cut, s in zip(parts, stacks.values(), strict=True) for m in cut(s)]
+    )
+    theirs = torch.cat([matrix.flatten() for matrix in apart])
+    assert (ours - theirs).norm() < 0.05 * (theirs - before).norm()  # Both iterate in bf16.
+
+
+def test_merge_lora_names_pefts_own_way():
+    with pytest.raises(ValueError, match="merge_and_unload"):
+        merge_lora(pair(True)[0])
 
 
 def test_a_model_with_nothing_to_speed_up_is_named():

@@ -8,13 +8,15 @@ import torch.distributed as dist
 
 from moe_torch import add_lora, merge_lora, update_bias, with_aux_loss
 from moe_torch.distributed import parallelize
-from moe_torch.hf import attach, load_lora, replace_moe_layer, save_lora
+from moe_torch.hf import attach, from_pretrained, load_lora, replace_moe_layer, save_lora
 from tests.distributed.ranks import Pool, mesh_of
+from tests.hf.folders import samples
 from tests.hf.models import assert_close, batch, tiny, transformers
 
 pytest.importorskip("accelerate")
 peft = pytest.importorskip("peft")
 
+BOTH = ["experts.gate_up_proj", "experts.down_proj"]
 ROWS = [
     {key: value[i] for key, value in batch(seed).items()} for seed in range(4) for i in range(3)
 ]
@@ -53,8 +55,14 @@ def with_router():
 
 def with_add_adapter():
     model = converted()
-    model.add_adapter(peft.LoraConfig(r=2, target_modules=["q_proj"]))
-    return add_lora(model, 2, 4)
+    model.add_adapter(peft.LoraConfig(r=2, target_modules=["q_proj"], target_parameters=BOTH))
+    return model
+
+
+def peft_with_router(model, **options):
+    model = on_attention(model, **options)
+    model.get_base_model().model.layers[0].mlp.gate.requires_grad_()
+    return model
 
 
 MODELS = {
@@ -63,10 +71,8 @@ MODELS = {
     "native_bias": lambda: converted("deepseek_v3"),
     "lora": with_router,
     "peft": lambda: on_attention(converted()),
-    "peft_then_lora": lambda: add_lora(on_attention(converted("granitemoe")), 2, 4),
-    "lora_then_dora": lambda: add_lora(
-        on_attention(add_lora(converted(), 2, 4), use_dora=True), 2, 4
-    ),
+    "peft_on_experts": lambda: on_attention(converted("granitemoe"), target_parameters=BOTH),
+    "dora_and_router": lambda: peft_with_router(converted(), use_dora=True),
 }
 
 
@@ -182,7 +188,8 @@ def test_the_best_checkpoint_comes_back_with_adapters_and_biases(tmp_path):
 
 
 def test_the_saved_model_is_an_adapter_that_peft_loads(tmp_path):
-    model = add_lora(on_attention(replace_moe_layer(tiny())), 2, 4)
+    model = add_lora(replace_moe_layer(tiny()), 2, 4)
+    model.model.layers[0].mlp.gate.requires_grad_()
     trainer = attach(trainer_for(model, tmp_path, save_strategy="no"))
     trainer.train()
     trainer.save_model()
@@ -210,7 +217,7 @@ def test_a_checkpoint_of_other_adapters_is_refused(tmp_path):
     ("build", "message"),
     [
         (lambda: tiny("llama"), "no moe_torch router.*replace_moe_layer"),
-        (lambda: on_attention(add_lora(converted(), 2, 4)), "frozen.*add_lora again"),
+        (lambda: add_lora(converted(), 2, 4).requires_grad_(False), "frozen.*add_lora again"),
         (lambda: replace_moe_layer(tiny(output_router_logits=True)), "pass balance_coef"),
     ],
 )
@@ -219,12 +226,50 @@ def test_a_model_that_would_train_wrongly_is_refused(build, message, tmp_path):
         attach(trainer_for(build(), tmp_path))
 
 
-@pytest.mark.filterwarnings("ignore:the adapters of add_lora")
-def test_without_attach_a_peft_model_resumes_with_add_loras_adapters(tmp_path):
+def test_without_attach_a_peft_model_resumes_with_its_router(tmp_path):
     def build(name):
         torch.manual_seed(0)
-        return trainer_for(add_lora(on_attention(replace_moe_layer(tiny())), 2, 4), tmp_path / name)
+        return trainer_for(peft_with_router(replace_moe_layer(tiny())), tmp_path / name)
 
     (whole := build("whole")).train()
     (resumed := build("resumed")).train(str(tmp_path / "whole" / "checkpoint-2"))
     torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+
+
+def test_without_attach_the_first_checkpoint_of_add_lora_names_it(tmp_path):
+    with pytest.raises(ValueError, match=r"moe_torch\.hf\.attach"):
+        trainer_for(add_lora(replace_moe_layer(tiny()), 2, 4), tmp_path).train()
+
+
+def test_what_no_checkpoint_could_hold_is_refused_before_the_first_step(tmp_path):
+    model = replace_moe_layer(tiny("qwen3_moe"))
+    model.model.layers[0].mlp.gate.norm_topk_prob = False
+    with pytest.raises(ValueError, match="norm_topk_prob"):
+        (trainer := attach(trainer_for(model, tmp_path))).train()
+    assert trainer.state.global_step == 0
+
+
+@pytest.mark.parametrize("source", ["fp8", "multimodal"])
+def test_a_run_resumes_although_its_checkpoints_are_laid_out_as_its_source(source, tmp_path):
+    if source == "fp8":
+        samples.block_fp8(tmp_path / "in", "qwen3_moe")
+    else:
+        samples.multimodal("qwen3_5_moe").save_pretrained(tmp_path / "in")
+
+    def build(name):
+        model = from_pretrained(tmp_path / "in")
+        for layer in model.model.layers:  # Frozen layers stay quantised in a checkpoint.
+            layer.self_attn.requires_grad_(False)
+        return attach(trainer_for(model, tmp_path / name))
+
+    (whole := build("whole")).train()
+    (resumed := build("resumed")).train(str(tmp_path / "whole" / "checkpoint-2"))
+    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+    loaded = from_pretrained(tmp_path / "whole" / "checkpoint-4")
+    assert_close(samples.logits(loaded), samples.logits(whole.model.eval()))
+
+
+def test_all_linear_without_the_experts_is_pointed_out(tmp_path):
+    config = peft.LoraConfig(target_modules="all-linear")
+    with pytest.warns(UserWarning, match="no expert.*target_parameters"):
+        attach(trainer_for(peft.get_peft_model(converted("granitemoe"), config), tmp_path))

@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from moe_torch import add_lora, record_routing
-from moe_torch.hf import attach, replace_moe_layer
+from moe_torch import add_lora, quantize_experts, record_routing
+from moe_torch.hf import attach, from_pretrained, replace_moe_layer
+from tests.hf.folders.samples import small
 from tests.hf.models import assert_close, batch, save_with_tokenizer, tiny, transformers
 from tests.layers.toys import paired
 
@@ -126,20 +127,56 @@ def test_our_balance_loss_takes_the_place_of_trls(kind, folder, tmp_path):
 
 
 @pytest.mark.parametrize(("kind", "key", "idle"), [("DPO", "loss", 0.6931), ("GRPO", "kl", 0.0)])
-def test_the_reference_model_is_without_add_loras_adapters(kind, key, idle, folder, tmp_path):
-    pytest.importorskip("peft", "0.22")  # An older one freezes ours, which attach then refuses.
+def test_the_reference_model_has_the_policys_packed_experts(kind, key, idle, tmp_path):
+    save_with_tokenizer(small(), folder := tmp_path / "model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        folder, pad_token="<pad>", eos_token="<unk>"
+    )
+    tokenizer.save_pretrained(folder)
 
     def build(name):
         torch.manual_seed(0)
-        idle_adapter = lora(target_parameters=None, lora_alpha=1e-9)  # So that only ours acts.
-        model = add_lora(peft.get_peft_model(replace_moe_layer(stock(folder)), idle_adapter), 2, 8)
-        return attach(trainer_for(kind, model, folder, tmp_path / name))
+        model = add_lora(from_pretrained(folder, quantize="int4"), 2, 8)
+        return trainer_for(kind, model, folder, tmp_path / name)
 
-    (trainer := build("whole")).train()
+    (trainer := attach(build("whole"))).train()
     assert logged(trainer, key)[0] == pytest.approx(idle, abs=1e-4)
     assert abs(logged(trainer, key)[-1] - idle) > 1e-3
-    (resumed := build("resumed")).train(str(tmp_path / "whole" / "checkpoint-2"))
+    (resumed := attach(build("resumed"))).train(str(tmp_path / "whole" / "checkpoint-2"))
     torch.testing.assert_close(weights(resumed), weights(trainer), rtol=0, atol=0)
+    tuned = from_pretrained(tmp_path / "whole" / "checkpoint-4")
+    with pytest.raises(ValueError, match=r"dense experts.*ref_model="):
+        attach(again := trainer_for(kind, tuned, folder, tmp_path / "again", max_steps=1))
+    again.ref_model = from_pretrained(tmp_path / "whole" / "checkpoint-4")
+    attach(again).train()
+    assert logged(again, key)[0] == pytest.approx(idle, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("prepare", "cause"),
+    [
+        (lambda model: add_lora(model, 2, 4), "add_lora"),
+        (lambda model: quantize_experts(model, "int8"), "packed"),
+        (lambda model: replace_moe_layer(model, bias_rate=0.1), "bias_rate"),
+    ],
+)
+def test_an_engine_that_would_get_another_policy_is_refused(prepare, cause, folder, tmp_path):
+    trainer = trainer_for("GRPO", prepare(from_pretrained(folder)), folder, tmp_path, beta=0.0)
+    trainer.args.use_vllm = True  # Given to the trainer, it would start vLLM.
+    with pytest.raises(ValueError, match=f"use_vllm.*{cause}"):
+        attach(trainer)
+
+
+def test_a_router_that_would_move_the_reference_model_is_refused(folder, tmp_path):
+    trainer = trainer_for("DPO", from_pretrained(folder), folder, tmp_path, lora())
+    trainer.model.get_base_model().model.layers[0].mlp.gate.requires_grad_()
+    with pytest.raises(ValueError, match=r"gate trains beside.*modules_to_save"):
+        attach(trainer)
+    attach(
+        trainer_for(
+            "DPO", from_pretrained(folder), folder, tmp_path, lora(modules_to_save=["gate"])
+        )
+    )
 
 
 @pytest.mark.parametrize("kind", ["DPO", "GRPO"])

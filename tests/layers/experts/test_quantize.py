@@ -199,7 +199,23 @@ def test_merging_gives_dense_weights_or_packs_again_when_asked(format):
         merge_lora(layer)
     assert_close(layer(tokens()), expected, rtol=1e-4, atol=1e-5)
     merge_lora(again, requantize=True)
-    assert_same(state(again), state(quantize_experts(layer, format)))
+    # It may keep the old scales, where those fit better than new ones.
+    exact, fresh = state(layer), quantize_experts(copy.deepcopy(layer), format)
+    for name in ("experts.gate_up_proj", "experts.down_proj"):
+        ours, anew = (state(dequantize_experts(copy.deepcopy(m)))[name] for m in (again, fresh))
+        assert (ours - exact[name]).norm() <= (anew - exact[name]).norm() * (1 + 1e-6)
+
+
+@formats
+def test_packing_again_moves_nothing_for_an_idle_adapter_and_refuses_to_erase_a_small_one(format):
+    layer = quantize_experts(build(**GPT_OSS), format)
+    before = state(layer)
+    assert_same(state(merge_lora(add_lora(layer, 2, 2), requantize=True)), before)
+    add_lora(layer, 2, 2).experts.adapter.in_b.data.fill_(1e-5)
+    before = state(layer)
+    with pytest.raises(ValueError, match=r"rounds away.*save_lora.*dense experts"):
+        merge_lora(layer, requantize=True)
+    assert_same(state(layer), before)
 
 
 def test_a_diverged_adapter_is_not_packed():

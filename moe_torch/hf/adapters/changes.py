@@ -1,0 +1,161 @@
+"""What has changed in a model beside its adapters, which an adapter's file holds too.
+
+The tensors are stored under the names that PEFT's model gives them, so PEFT loads them. The file's
+metadata has the routers' settings, and how the base was loaded.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from moe_torch.hf.adapters.wrappers import stock_name
+from moe_torch.hf.blocks import settings
+from moe_torch.hf.blocks.block import converted_blocks
+from moe_torch.hf.folders.source import source_of
+from moe_torch.layers import baseline
+from moe_torch.layers.common.init import is_dtensor
+from moe_torch.layers.common.peft_wrappers import base_modules, variants
+from moe_torch.layers.experts.lora import LowRankAdapter
+from moe_torch.layers.experts.mlp import MLPExperts
+from moe_torch.layers.router.policy import BIAS_NAME
+
+_KEY, _BASE = "moe_torch", "_moe_torch_base"
+
+
+class _Base(NamedTuple):
+    """A block as loading the base gives it."""
+
+    formula: dict[str, Any]
+    routing: dict[str, Any]
+
+
+def mark(model: nn.Module, *, is_stored: bool) -> None:
+    """Take the model's tensors as they are now for the base that adapters are saved against.
+
+    If it ``is_stored`` just so, the base also has its routers' settings, and else the stock ones.
+    """
+    baseline.mark(model)
+    for block in converted_blocks(model).values():
+        first = block._family.scoring["top_k"]
+        routing = settings.differences(block, first) if is_stored else {}
+        vars(block)[_BASE] = _Base(settings.formula(block), {"top_k": first} | routing)
+        if block._has_foreign_bias and not is_stored:
+            for holder, name in block._bias_places():
+                baseline.forget(holder, name)
+
+
+def changed_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The base's tensors that train or have changed on this rank, by their names in ``model``."""
+    found = {}
+    for key, module, tensor in baseline.changed(model):
+        if isinstance(module, MLPExperts) and module.storage.is_frozen:
+            if key.rpartition(".")[2] in module.storage.tensors(module):
+                raise ValueError(
+                    f"{stock_name(key)} is packed or offloaded and differs from the base model's, "
+                    "which an adapter cannot hold; merge the adapter, and save the whole model "
+                    "with moe_torch.hf.save_pretrained"
+                )
+        if not isinstance(module, LowRankAdapter):
+            found[key] = tensor
+    return found
+
+
+def metadata(model: Any, allow_stock_mismatch: bool) -> dict[str, str]:
+    """The file's metadata. It raises if a loader would route differently."""
+    source, blocks = source_of(model), converted_blocks(model)
+    routers = {}
+    for name, block in blocks.items():
+        base = vars(block).get(_BASE) or _Base({}, {"top_k": block._family.scoring["top_k"]})
+        settings.check_same_formula(name, block, base.formula)
+        routers[name] = settings.beside(block, base.routing)
+    if not allow_stock_mismatch:
+        settings.check_stock_routing(routers)
+    vocabulary = None
+    options = {} if source is None else dict(source.options)
+    formats = {
+        packing.format if (packing := next(iter(m.storage.packings.values()), None)) else None
+        for m in model.modules()
+        if isinstance(m, MLPExperts)
+    }
+    if blocks and hasattr(type(model), "base_model_prefix"):
+        vocabulary = len(variants(model.get_input_embeddings())[0].weight)  # type: ignore[arg-type]
+        options["dtype"] = str(model.dtype).removeprefix("torch.")
+        options["quantize"] = next(iter(formats)) if len(formats) == 1 else None
+    content = {
+        "routers": list(routers.values()) if any(routers.values()) else [],
+        "options": options,
+        "vocabulary": vocabulary,
+        "is_expanded": formats == {None},
+    }
+    return {_KEY: json.dumps(content)} if blocks else {}
+
+
+def read_metadata(stored: Mapping[str, str]) -> dict[str, Any]:
+    """What ``metadata`` wrote. Other writers' files have none of it."""
+    content: dict[str, Any] = json.loads(stored.get(_KEY, "{}"))
+    return {"routers": [], "options": {}, "vocabulary": None, "is_expanded": False} | content
+
+
+def take_tensors(
+    model: nn.Module,
+    tensors: dict[str, Tensor],
+    routers: list[dict[str, Any]],
+    copied: tuple[str, ...],
+) -> dict[str, Tensor]:
+    """Remove the base's own tensors from a file's, and return them once they are known to fit.
+
+    The names of the ``copied`` modules stand for PEFT's copies of them.
+    """
+    own, found = _base_tensors(model), {}
+    blocks = converted_blocks(model)
+    settings.check_count(blocks, routers)
+    added = tuple(
+        f"{stock_name(name)}." for name, r in zip(blocks, routers, strict=False) if "bias_rate" in r
+    )
+    for key in list(tensors):
+        name = stock_name(key)
+        if name.startswith(copied) and not any(
+            f".{part}." in key for part in ("original_module", "base_layer")
+        ):
+            continue
+        if name in own:
+            _check_fit(name, *own[name], tensors[key])
+        if name in own or (name.startswith(added) and name.endswith(BIAS_NAME)):
+            found[name] = tensors.pop(key)
+    return found
+
+
+@torch.no_grad()
+def apply(model: nn.Module, tensors: Mapping[str, Tensor], routers: list[dict[str, Any]]) -> None:
+    settings.restore(model, routers)
+    own = _base_tensors(model)
+    for name, values in tensors.items():
+        tensor = own[name][1]
+        if values.dtype.itemsize > tensor.dtype.itemsize and not isinstance(tensor, nn.Parameter):
+            tensor.data = tensor.data.to(values.dtype)  # A bias that was balanced is in fp32.
+        tensor.copy_(values)
+
+
+def _base_tensors(model: nn.Module) -> dict[str, tuple[nn.Module, Tensor]]:
+    return {
+        stock_name(f"{path}.{name}".lstrip(".")): (module, tensor)
+        for path, module, _ in base_modules(model)
+        for name, tensor in baseline.saved_tensors(module).items()
+    }
+
+
+def _check_fit(name: str, module: nn.Module, tensor: Tensor, values: Tensor) -> None:
+    is_frozen = isinstance(module, MLPExperts) and module.storage.is_frozen and "bias" not in name
+    if is_frozen or is_dtensor(tensor) or tensor.is_meta:
+        raise ValueError(
+            f"the adapter holds a trained {name}, which is packed, offloaded or sharded in this "
+            "model; load it into a dense and whole one"
+        )
+    if values.shape != tensor.shape:
+        raise ValueError(
+            f"the adapter's {name} is {tuple(values.shape)}, and the model's {tuple(tensor.shape)}; "
+            "load it into the model it was trained on, with the same vocabulary"
+        )

@@ -1,0 +1,208 @@
+"""``save_lora``, and PEFT's own saving with what has changed beside its adapters."""
+
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from moe_torch import internals
+from moe_torch.hf.adapters import changes, layout
+from moe_torch.hf.adapters.wrappers import (
+    PREFIX,
+    base_of,
+    has_peft_adapter,
+    is_transformers_model,
+    stock_name,
+    unwrapped,
+)
+from moe_torch.hf.folders import files, publishing
+from moe_torch.layers.common.init import is_dtensor
+from moe_torch.layers.common.peft_wrappers import base_modules
+from moe_torch.layers.experts.lora import LowRankAdapter, Size, find_adapters
+
+_PICKLED, _CARD = "adapter_model.bin", "README.md"
+# Loading would still read these files of an earlier adapter, which the new one need not have.
+_STALE = (
+    _PICKLED,
+    *(f"{files.EXPERTS_FOLDER}/{n}" for n in (files.ADAPTER_CONFIG, files.ADAPTER_WEIGHTS)),
+)
+
+
+def save_lora(
+    model: nn.Module, path: str | os.PathLike[str], *, allow_stock_mismatch: bool = False
+) -> None:
+    """Write a model's adapters to a folder that ``peft.PeftModel.from_pretrained`` loads.
+
+    The folder also holds every other tensor that trains or has changed since the model was loaded,
+    such as a router. Under ``torch.distributed`` every rank calls this, and the first one writes.
+    A failure leaves an earlier adapter in ``path`` as it was.
+
+    Args:
+        model: Has adapters from ``add_lora`` or ``load_lora``, or PEFT's.
+        path: The folder, which is made if need be.
+        allow_stock_mismatch: Save although PEFT's model would route differently, as it would with
+            another ``top_k``. ``load_lora`` and ``from_pretrained`` restore the routing.
+
+    Raises:
+        ValueError: Loading would not give this model. Nothing has been written.
+    """
+    write_lora(unwrapped(model), Path(path), allow_stock_mismatch)
+
+
+def write_lora(
+    model: Any, path: Path, allow_stock_mismatch: bool, writes: bool | None = None
+) -> None:
+    """``save_lora``, by default with the first rank as the only one that ``writes``."""
+    from moe_torch.distributed.mesh.agreement import check_same, gather, together
+    from moe_torch.distributed.mesh.sharding import folded_parameters
+    from moe_torch.distributed.mesh.sync import state_of, whole_group
+
+    is_peft, base = isinstance(model, nn.Module) and has_peft_adapter(model), base_of(model)
+    adapted = {} if is_peft else find_adapters(model)
+    if not (adapted or is_peft):
+        raise ValueError(f"model ({type(model).__name__}) has no expert adapters; see add_lora")
+    group, state = whole_group(model), dict(state_of(model))
+    with together(group):
+        names = list(changes.changed_tensors(base))
+        metadata = changes.metadata(base, allow_stock_mismatch)
+    check_same({"path": os.fspath(path)}, group)
+    folded = folded_parameters(model)
+    writes = (group is None or group.rank() == 0) if writes is None else writes
+    own = dict(base.named_parameters(remove_duplicate=False)) | dict(
+        base.named_buffers(remove_duplicate=False)
+    )
+    names = sorted({name for each in gather(names, group) for name in each})
+    changed = {name: whole(own[name], folded) for name in names}
+    if is_peft:
+        # Of the base's own tensors, PEFT saves only embeddings and those that train.
+        frozen = {
+            t
+            for _, m, _ in base_modules(base)
+            if not _is_embedding(m, base)
+            for t in m.parameters(recurse=False)
+            if not t.requires_grad
+        }
+        state = {key: t if t in frozen else whole(t, folded) for key, t in state.items()}
+        with together(group):
+            _write_peft(model, path, changed, metadata, writes, {"state_dict": state})
+        return
+    config = _config(model)
+    tensors: dict[str, Tensor] = {}
+    sizes: dict[str, Size] = {}
+    for name, (experts, adapter) in adapted.items():
+        pairs = {
+            side: [whole(factor, folded) for factor in adapter.pair(side)] for side in adapter.sizes
+        }
+        factors = {side: (adapter.sizes[side], a, b) for side, (a, b) in pairs.items()}
+        tensors |= layout.stored(name, experts, factors)
+        sizes |= layout.sizes_by_parameter(name, experts, factors)
+    layout.describe(config, sizes)
+    depths = {stock_name(name): len(adapter.sizes) for name, (_, adapter) in adapted.items()}
+    for name, tensor in changed.items():
+        module, _, leaf = stock_name(name).rpartition(".")
+        parts = [module, *["base_layer"] * depths.get(module, 0), leaf]
+        tensors[PREFIX + ".".join(filter(None, parts))] = tensor
+    with together(group):
+        if writes:
+            _check_folder(path)
+            with publishing.staging(path) as folder:
+                files.write_tensors(folder / files.ADAPTER_WEIGHTS, tensors, **metadata)
+                files.write_json(folder / files.ADAPTER_CONFIG, config)
+                publishing.publish(folder, _STALE)
+
+
+def save_peft(
+    model: Any, path: str | os.PathLike[str], allow_stock_mismatch: bool, options: dict[str, Any]
+) -> None:
+    """A model's own ``save_pretrained``, if it has PEFT's adapters. It is no collective."""
+    base = base_of(model)
+    given = options.get("state_dict") or {}
+    names = {t: key for key, t in model.state_dict(keep_vars=True).items()}
+    changed = {
+        name: given.get(names.get(t), t) for name, t in changes.changed_tensors(base).items()
+    }
+    for name in (name for name, tensor in changed.items() if is_dtensor(tensor)):
+        raise ValueError(
+            f"{stock_name(name)} trains beside the adapters, and is sharded; call "
+            "moe_torch.hf.save_lora(model, path) on every rank"
+        )
+    metadata = changes.metadata(base, allow_stock_mismatch)
+    _write_peft(model, Path(path), changed, metadata, options.pop("is_main_process", True), options)
+
+
+def whole(tensor: Any, folded: Mapping[Tensor, int]) -> Tensor:
+    """All of a tensor that may be sharded, in its usual shape. It is a collective if so."""
+    values: Tensor = tensor.detach().full_tensor() if is_dtensor(tensor) else tensor.detach()
+    return values.flatten(folded[tensor], folded[tensor] + 1) if tensor in folded else values
+
+
+def _is_embedding(module: nn.Module, model: Any) -> bool:
+    if not is_transformers_model(model):
+        return False
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    return any(module in end.modules() for end in ends if end is not None)
+
+
+def _write_peft(
+    model: Any,
+    path: Path,
+    changed: Mapping[str, Tensor],
+    metadata: Mapping[str, str],
+    writes: bool,
+    options: dict[str, Any],
+) -> None:
+    base, save = base_of(model), type(model).save_pretrained
+    if any(isinstance(module, LowRankAdapter) for module in model.modules()):
+        raise ValueError(
+            "the experts have adapters that are not PEFT's, which it would leave out; call "
+            "moe_torch.merge_lora(model) first"
+        )
+    if changed and options.get("safe_serialization") is False:
+        raise ValueError(f"{next(iter(changed))} has changed too; leave safe_serialization on")
+    if options.get("push_to_hub"):
+        raise ValueError("push_to_hub does not work here; save, and upload the folder")
+    if not writes:  # PEFT may still gather its own tensors.
+        save(model, path, is_main_process=False, **options)
+        return
+    prefix = next((f"{n}." for n, m in model.named_modules() if m is base and n), PREFIX)
+    extra = {internals.plain_name(prefix + name): tensor for name, tensor in changed.items()}
+    _check_folder(path)
+    with publishing.staging(path) as folder:
+        if (path / _CARD).is_file():  # PEFT adds to it.
+            shutil.copyfile(path / _CARD, folder / _CARD)
+        save(model, folder, **options)
+        for file in list(folder.rglob(files.ADAPTER_WEIGHTS)) if extra or metadata else ():
+            tensors, _ = files.read_tensors(file)
+            files.write_tensors(draft := file.with_suffix(".draft"), extra | tensors, **metadata)
+            del tensors
+            draft.replace(file)
+        # With only adapters of other names, the folder's own stays.
+        has_own = (folder / files.ADAPTER_CONFIG).exists()
+        stale = [
+            (file.parent / name).relative_to(folder).as_posix()
+            for file in folder.rglob(files.ADAPTER_CONFIG)
+            for name in (files.ADAPTER_WEIGHTS, _PICKLED)
+        ]
+        publishing.publish(folder, [*stale, *(_STALE if has_own else ())])
+
+
+def _config(model: Any) -> dict[str, Any]:
+    kind = type(model).__name__
+    return {
+        "peft_type": "LORA",
+        "target_modules": [],
+        "base_model_name_or_path": vars(model).get("name_or_path") or None,
+        "task_type": "CAUSAL_LM" if kind.endswith("CausalLM") else None,
+    }
+
+
+def _check_folder(path: Path) -> None:
+    publishing.repair(path)
+    if files.holds_model(path):
+        raise ValueError(
+            f"{path} holds a model, which would then always load with this adapter; save to "
+            "another folder"
+        )

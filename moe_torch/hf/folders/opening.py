@@ -1,0 +1,298 @@
+"""``Opened``: a model's folder, checked against the model that it is to be loaded into."""
+
+import copy
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moe_core import checks
+from moe_torch.formats.packed import FORMATS
+from moe_torch.hf.adapters import changes
+from moe_torch.hf.blocks import settings
+from moe_torch.hf.blocks.block import converted_blocks
+from moe_torch.hf.blocks.swap import convert_blocks
+from moe_torch.hf.convert import replace_moe_layer
+from moe_torch.hf.folders.classes import build_skeleton, named_class
+from moe_torch.hf.folders.files import CONFIG, SECTION, SECTION_VERSION, Files, find_folder
+from moe_torch.hf.folders.reading import DTYPES, Reader
+from moe_torch.hf.folders.schemes import take_description
+from moe_torch.hf.folders.source import Snapshot, Source
+from moe_torch.layers import baseline
+from moe_torch.layers.experts.lora import LowRankAdapter, Size, train_only_adapters
+
+_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token", "proxies")
+_CODE_OPTIONS = ("trust_remote_code", "code_revision")
+_FILE_OPTIONS = ("subfolder", "variant")
+# They choose another way to load.
+_REFUSED = ("gguf_file", "distributed_config", "tp_plan")
+_DISK = (
+    "device_map leaves some weights on the disk or out of reach; pass offload=True, which keeps "
+    "the experts in their files, and put the rest on devices"
+)
+
+
+class Opened:
+    """Making one reads the headers and the config, and no weights.
+
+    Attributes:
+        reader: Reads the experts.
+        dtype: Of the model.
+        quantize: The format that the user wants the experts in, if any.
+        scheme: The folder's quantisation, if it has any.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], folder: Path, options: Mapping[str, Any]
+    ) -> None:
+        kwargs = dict(options)
+        auto_class, self.quantize = kwargs.pop("auto_class", None), kwargs.pop("quantize", None)
+        checks.check_option("quantize", self.quantize, (None, *FORMATS))
+        for name in (name for name in _REFUSED if kwargs.get(name) is not None):
+            raise ValueError(
+                f"{name} does not work here; leave it out, or load with transformers and call "
+                "replace_moe_layer"
+            )
+        self._path, self._kwargs, self._is_chosen = os.fspath(path), kwargs, auto_class is not None
+        files = Files(folder, kwargs.get("variant"))
+        self._config, self._options = _config(path, kwargs)
+        self._section = _section(self._config, files)
+        self.scheme = take_description(self._config, folder).settings
+        self.dtype = _dtype(kwargs, self._config, files)
+        code = _some(
+            kwargs, (*_CODE_OPTIONS, *(_HUB_OPTIONS if "auto_map" in vars(self._config) else ()))
+        )
+        self._skeleton = build_skeleton(copy.deepcopy(self._config), auto_class, self.dtype, code)
+        convert_blocks(self._skeleton, {})
+        self.reader = Reader(
+            files, self._skeleton, self.scheme, self.quantize, kwargs.get("key_mapping")
+        )
+        self._alphas = self._checked_alphas()
+        self._report: dict[str, Any] = {}
+
+    def load_dense(self) -> Any:
+        """The converted model. transformers places and stacks all tensors, which we have checked."""
+        state = self._other_weights() | self.reader.expert_weights()
+        load = type(self._skeleton).from_pretrained
+        model = self._loaded(load, None, config=self._skeleton.config, state_dict=state)
+        return replace_moe_layer(model)
+
+    def load_without_experts(
+        self, offload: bool, **options: Any
+    ) -> tuple[Any, dict[str, torch.device]]:
+        """The converted model with its experts on the meta device, and where each belongs."""
+        from moe_torch.hf.folders.placeholders import load_without_experts
+
+        if self._kwargs.get("quantization_config") is not None:
+            raise ValueError(
+                "quantization_config does not work with packed, offloaded or sharded experts; "
+                "leave it out"
+            )
+        reader, devices = self.reader, {}
+        sizes = {
+            f"{path}.{name}": 1.0 if offload else size
+            for path, experts in reader.experts.items()
+            for name, size in zip(
+                experts.storage.names, reader.sizes(path, self.dtype), strict=True
+            )
+        }
+        model = self._loaded(
+            load_without_experts, self._skeleton, self._other_weights(), sizes, **options
+        )
+        for path, experts in reader.experts.items():
+            native = model.get_submodule(path)
+            devices[path] = native.get_parameter("down_proj").device
+            if devices[path].type == "meta" and "hf_device_map" in vars(model):
+                raise ValueError(_DISK)
+            for name in experts.storage.names:
+                setattr(native, name, getattr(experts, name))
+        return replace_moe_layer(model), devices
+
+    def restore_routing(self, model: nn.Module) -> None:
+        """Give the routers the settings and the biases that stock transformers does not know."""
+        routers = [dict(each) for each in self._section["routers"]]
+        names = list(converted_blocks(model))
+        biases = {k: v for k, v in self.reader.added.items() if ".experts.adapter." not in k}
+        # The first format of such an export has biases, and no section that says so.
+        if biases and not routers:
+            routers = [
+                {"bias_rate": 0.0} if any(k.startswith(f"{n}.") for k in biases) else {}
+                for n in names
+            ]
+        settings.restore(model, routers)
+        for name, block in converted_blocks(model).items():
+            if block._has_foreign_bias and not any(key.startswith(f"{name}.") for key in biases):
+                raise ValueError(f"{self.reader.files.folder} lacks the balancing bias of {name}")
+        with torch.no_grad():
+            for name, key in biases.items():
+                model.get_buffer(name).copy_(self.reader.files.read([key])[key])
+
+    def finish(self, model: Any) -> None:
+        """Note where the model came from."""
+        from transformers import GenerationConfig
+
+        reader, kwargs, folder = self.reader, self._kwargs, self.reader.files.folder
+        model.name_or_path = model.config.name_or_path = self._path
+        if (
+            kwargs.get("generation_config") is None
+            and (folder / "generation_config.json").is_file()
+        ):
+            if model.can_generate():
+                model.generation_config = GenerationConfig.from_pretrained(folder)
+        is_part = type(model.config) is not type(self._config)
+        Source(
+            [Snapshot.of(reader.files, kwargs.get("variant"), kwargs.get("key_mapping"))],
+            next(iter(reader.carried), None),
+            self.scheme is not None,
+            len(model.get_input_embeddings().weight),
+            self._config if is_part and reader.carried and named_class(self._config) else None,
+            self._recorded_options(model),
+        ).attach(model)
+        if self.scheme is not None:
+            model.register_load_state_dict_pre_hook(_refuse_quantized_values)
+        changes.mark(model, is_stored=True)
+        for key in self._drawn():
+            baseline.forget(model, key)
+
+    def result(self, model: nn.Module) -> Any:
+        return (model, self._report) if self._kwargs.get("output_loading_info") else model
+
+    def _other_weights(self) -> dict[str, Tensor]:
+        return self.reader.other_weights(
+            self.dtype, bool(self._kwargs.get("ignore_mismatched_sizes"))
+        )
+
+    def _loaded(self, load: Any, *args: Any, **options: Any) -> Any:
+        options = self._options | options | {"dtype": self.dtype, "output_loading_info": True}
+        try:
+            model, self._report = load(*args, **options)
+        except ValueError as error:
+            if "offload_folder" not in str(error):  # That keyword of transformers' is ours here.
+                raise
+            raise ValueError(_DISK) from error
+        body = f"{model.base_model_prefix}."
+        for key in sorted(self._report["missing_keys"]):
+            if not self._is_chosen or key.startswith(body) or model.base_model is model:
+                raise ValueError(
+                    f"{self.reader.files.folder} lacks {key}, which {type(model).__name__} needs; "
+                    "fetch it again, or for a new head, name its class in auto_class"
+                )
+        model.name_or_path = ""  # Conversion would take a model with a name for a finished base.
+        return model
+
+    def _drawn(self) -> list[str]:
+        mismatched = (entry[0] for entry in self._report["mismatched_keys"])
+        return [*self._report["missing_keys"], *mismatched]
+
+    def _checked_alphas(self) -> list[dict[str, float]]:
+        alphas: list[dict[str, float]] = self._section["lora_alpha"]
+        for key in (key for key in self.reader.added if ".experts.adapter." in key and not alphas):
+            if (alpha := vars(self._config).get("lora_alpha")) is None:
+                raise ValueError(
+                    f"{self.reader.files.folder} holds {key}, but not its scale; pass the alpha "
+                    f'that add_lora was given, by adding "lora_alpha" to its {CONFIG}'
+                )
+            return [dict.fromkeys(("in", "out"), alpha)] * len(self.reader.experts)
+        return alphas
+
+    @torch.no_grad()
+    def add_adapters(self, model: nn.Module) -> None:
+        """Those that the model had when it was saved whole."""
+        reader = self.reader
+        for (name, block), alphas in zip(
+            converted_blocks(model).items(), self._alphas, strict=False
+        ):
+            keys = {f"{s}_{f}": f"{name}.experts.adapter.{s}_{f}" for s in alphas for f in "ab"}
+            for key in (key for key in keys.values() if key not in reader.added):
+                raise ValueError(f"{reader.files.folder} lacks {key}; fetch it again")
+            stored = reader.files.read(reader.added[key] for key in keys.values())
+            state = {own: stored[reader.added[key]] for own, key in keys.items()}
+            if sizes := {side: Size(state[f"{side}_a"].shape[1], a) for side, a in alphas.items()}:
+                experts = block._stacked
+                adapter = LowRankAdapter(experts, sizes, next(iter(state.values())).dtype)
+                adapter.load_state_dict(state)
+                if experts.storage.sharding is not None:
+                    experts.storage.sharding.distribute(adapter)
+                experts.adapter = adapter
+        if any(self._alphas):
+            train_only_adapters(model)
+
+    def _recorded_options(self, model: nn.Module) -> dict[str, Any]:
+        """Those keywords that changed the model, and can be written down."""
+        chosen = (*_FILE_OPTIONS, "revision", "key_mapping", "ignore_mismatched_sizes")
+        known = (*_HUB_OPTIONS, *_CODE_OPTIONS, *self._options, "config", "dtype", "torch_dtype")
+        found = {k: v for k, v in self._kwargs.items() if k in chosen or k not in known}
+        found = {key: value for key, value in found.items() if _is_json(value)}
+        return found | ({"auto_class": type(model).__name__} if self._is_chosen else {})
+
+
+def find(path: str | os.PathLike[str], options: Mapping[str, Any]) -> Path:
+    """The folder that the keywords of ``from_pretrained`` choose."""
+    return find_folder(path, **_some(options, (*_HUB_OPTIONS, *_FILE_OPTIONS)))
+
+
+def _is_json(value: Any) -> bool:
+    try:
+        json.dumps(value)
+    except TypeError:
+        return False
+    return True
+
+
+def _some(options: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: options[name] for name in names if options.get(name) is not None}
+
+
+def _config(path: str | os.PathLike[str], kwargs: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The config with the keywords that change it, and the keywords that are left for loading."""
+    from transformers import AutoConfig, PreTrainedConfig
+
+    own = ("dtype", "torch_dtype", "variant", "quantization_config", *_REFUSED)
+    rest = {key: value for key, value in kwargs.items() if key not in own}
+    if isinstance(given := rest.pop("config", None), PreTrainedConfig):
+        config = copy.deepcopy(given)
+    else:
+        config, rest = AutoConfig.from_pretrained(given or path, return_unused_kwargs=True, **rest)
+    used = (*_HUB_OPTIONS, *_CODE_OPTIONS, "subfolder", "name_or_path", "use_safetensors")
+    rest = {key: value for key, value in rest.items() if key not in used}
+    return config, rest | _some(kwargs, ("quantization_config",))
+
+
+def _section(config: Any, files: Files) -> dict[str, Any]:
+    section = {"version": 1, "routers": [], "lora_alpha": []} | vars(config).pop(SECTION, {})
+    if section["version"] > SECTION_VERSION:
+        raise ValueError(
+            f"{files.folder / CONFIG} has format version {section['version']}, and this release "
+            f"reads up to {SECTION_VERSION}; upgrade moe-torch"
+        )
+    return section  # type: ignore[no-any-return]
+
+
+def _dtype(kwargs: Mapping[str, Any], config: Any, files: Files) -> torch.dtype:
+    given = kwargs.get("dtype") or kwargs.get("torch_dtype") or "auto"
+    if given == "auto":
+        stored = (DTYPES[e.dtype] for e in files.entries.values() if e.dtype in DTYPES)
+        given = config.dtype or next(stored, torch.bfloat16)
+    dtype = getattr(torch, given, None) if isinstance(given, str) else given
+    if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize > 1):
+        raise TypeError(
+            f"dtype must be 'auto' or a floating-point type of 16 bits or more, got {given!r}"
+        )
+    return dtype
+
+
+def _refuse_quantized_values(
+    model: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any
+) -> None:
+    """An export's file has such values under the weight's own name, and their scales apart."""
+    for name, parameter in model.named_parameters(prefix.rstrip(".")):
+        if name in state and state[name].element_size() == 1 < parameter.element_size():
+            raise ValueError(
+                f"state_dict holds {name} quantised, and the model holds it expanded; load its "
+                "folder with moe_torch.hf.from_pretrained, or to resume a Trainer, call "
+                "moe_torch.hf.attach(trainer)"
+            )

@@ -1,0 +1,198 @@
+"""``named_weights``: a model's weights as its publisher's files hold them, a layer at a time."""
+
+import itertools
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moe_core import checks
+from moe_torch import internals
+from moe_torch.formats.packed import Packed
+from moe_torch.formats.scratch import Scratch
+from moe_torch.hf import private_api
+from moe_torch.hf.adapters.saving import whole
+from moe_torch.hf.adapters.wrappers import (
+    base_of,
+    is_peft_model,
+    is_transformers_model,
+    stock_name,
+    unwrapped,
+)
+from moe_torch.hf.blocks import settings
+from moe_torch.hf.blocks.block import converted_blocks
+from moe_torch.hf.folders.origin import Origin
+from moe_torch.hf.folders.skeleton import Skeleton
+from moe_torch.hf.folders.source import source_of
+from moe_torch.hf.folders.writing import Writer, packed_of
+from moe_torch.hf.peft.accelerate import peft_layers
+from moe_torch.layers import baseline
+from moe_torch.layers.common import peft_wrappers
+from moe_torch.layers.experts.factors import SIDES, Factors
+from moe_torch.layers.experts.mlp import MLPExperts
+from moe_torch.ops.tensors import no_autocast
+
+_LAYER = re.compile(r".*?\.\d+\.|")
+
+
+def named_weights(model: nn.Module, *, unpack: bool = False) -> Iterator[tuple[str, Tensor]]:
+    """Yield each weight as the publisher's files hold it, as an inference engine's update needs.
+
+    Adapters, ours and PEFT's, are merged into copies, and shards are gathered. The model does not
+    change, and no more than a layer is copied at a time. For a sharded model every rank must take
+    every item, and gets all of them. Tensors that the model does not hold are left out.
+
+    Args:
+        model: A converted transformers model, or a ``PeftModel`` around one.
+        unpack: Expand packed experts to the model's dtype. Adapters on those need it.
+
+    Raises:
+        ValueError: A stock model with these weights would compute something else. It is raised by
+            the call, before any item.
+
+    Example::
+
+        engine.load_weights(named_weights(model))
+    """
+    from moe_torch.distributed.mesh.sync import reshard, whole_group
+
+    checks.check_option("unpack", unpack, (True, False))
+    base = base_of(outer := unwrapped(model))
+    if not (is_transformers_model(base) and converted_blocks(base)):
+        raise ValueError(
+            f"model ({type(base).__name__}) is no converted transformers model; see replace_moe_layer"
+        )
+    if is_peft_model(outer) and outer.active_peft_config.is_prompt_learning:
+        raise ValueError("model has a learned prompt, which no weight can hold; use LoRA")
+    whole_group(base)
+    reshard(outer)
+    skeleton = Skeleton(base, source_of(base))
+    settings.check_stock_routing(skeleton.settings, "change that back")
+    for name, block in converted_blocks(base).items():
+        if block._stacked.storage.is_packed and not unpack and _factors(block):
+            raise ValueError(
+                f"{stock_name(name)} has adapters on packed experts, whose format cannot hold their "
+                "update; pass unpack=True, and give the engine dense experts"
+            )
+    writer, source = Writer(base, skeleton, True, unpack), source_of(base)
+    origin = None
+    if source is not None and source.is_quantized and not unpack:
+        if (snapshot := source.intact()) is not None:
+            origin = Origin(snapshot, skeleton.own, writer)
+    return _stream(base, skeleton, writer, origin)
+
+
+@torch.no_grad()
+def _stream(
+    model: Any, skeleton: Skeleton, writer: Writer, origin: Origin | None
+) -> Iterator[tuple[str, Tensor]]:
+    from moe_torch.distributed.mesh.sharding import folded_parameters
+
+    folded, tied = folded_parameters(model), skeleton.own.all_tied_weights_keys
+    others = _others(model, folded)
+    kept = origin if origin is not None and origin.is_kept else None
+    for _, layer in itertools.groupby(others, lambda item: _LAYER.match(item[0])[0]):  # type: ignore[index]
+        state = {
+            skeleton.name(k): v for k, v in layer if not (k in tied and _is_tied(model, k, tied[k]))
+        }
+        yield from private_api.as_stored(skeleton.whole, state).items()
+    for path, block in converted_blocks(model).items():
+        experts, every = block._stacked, range(block._stacked.num_experts)
+        for side, leaf in zip(SIDES, experts.storage.names, strict=True):
+            name = f"{stock_name(path)}.experts.{leaf}"
+            parameters = [
+                whole(getattr(experts, key), folded) for key in experts.storage.keys(leaf)
+            ]
+            if not writer.is_packed(name):
+                factors = [f for f in _factors(block) if f.side == side]
+                parameters = [_merged(experts, leaf, parameters, factors, folded)]
+            elif kept is not None and kept.has_scales(name, parameters, every):
+                yield from kept.experts(name, parameters, every)
+                continue
+            yield from writer.tensors(name, parameters, every)
+
+
+def _is_tied(model: nn.Module, first: str, second: str) -> bool:
+    """An adapter on either of two tied modules parts them."""
+    modules = [model.get_submodule(name.rpartition(".")[0]) for name in (first, second)]
+    if any(peft_layers(module) for module in modules):
+        return False
+    return model.get_parameter(first) is model.get_parameter(second)
+
+
+def _others(
+    module: nn.Module, folded: Mapping[Tensor, int], path: str = ""
+) -> Iterator[tuple[str, Tensor]]:
+    """All tensors but the experts' weights, by the names of a model without wrappers."""
+    inner = peft_wrappers.unwrapped(module)
+    if isinstance(inner, MLPExperts):
+        own = baseline.saved_tensors(inner)
+        for name in sorted(own.keys() - inner.storage.tensors(inner).keys()):
+            yield stock_name(path + name), whole(own[name], folded)
+        return
+    if peft_wrappers.is_wrapper(module):
+        from moe_torch.hf.peft.peft_internals import merged_copy
+
+        gathered = {
+            id(p): nn.Parameter(whole(p, folded).clone(), False) for p in module.parameters()
+        }
+        module = merged_copy(module, gathered)
+    for name, tensor in baseline.saved_tensors(module).items():
+        if tensor.is_meta:
+            raise ValueError(
+                f"{path}{name} is on the meta device; load the model without a device_map"
+            )
+        yield stock_name(path + name), whole(tensor, folded)
+    for name, child in internals.children(module).items():
+        yield from _others(child, folded, f"{path}{name}.")
+
+
+def _factors(block: Any) -> list[Factors]:
+    """The updates of a block's experts, from our adapter and from PEFT's wrappers."""
+    experts: MLPExperts = block._stacked
+    found = [] if experts.adapter is None else list(experts.adapter())
+    for layer in peft_layers(block.experts).values():
+        from moe_torch.hf.peft import peft_internals
+
+        if (parameter := peft_internals.adapted_parameter(layer)) in experts.storage.names:
+            side = SIDES[experts.storage.names.index(parameter)]
+            found += peft_internals.active_factors(layer, side)
+        elif parameter is not None:
+            raise ValueError(f"PEFT adapts the experts' {parameter}; call merge_and_unload() first")
+    return found
+
+
+def _merged(
+    experts: MLPExperts,
+    leaf: str,
+    parameters: list[Tensor],
+    factors: list[Factors],
+    folded: Mapping[Tensor, int],
+) -> Tensor:
+    """A dense stack with its updates, laid out as the experts hold theirs."""
+    if not (factors or experts.storage.is_packed):
+        return parameters[0]
+    like = experts.storage.dense_like(experts)
+    if experts.storage.is_packed:
+        stack: Tensor | Packed = packed_of(experts, leaf, parameters)
+    else:
+        stack = parameters[0].mT if experts.transposed else parameters[0]
+    device, wide = parameters[0].device, checks.wide_dtype(like.dtype)
+    updates = [
+        (whole(f.a, folded).to(device, wide), whole(f.b, folded).to(device, wide), f.scale)
+        for f in factors
+    ]
+    result, scratch = torch.empty(stack.shape, dtype=like.dtype, device=device), Scratch(device)
+    for expert, out in enumerate(result):
+        weight = (
+            stack.unpack(expert, wide, scratch)
+            if isinstance(stack, Packed)
+            else stack[expert].to(wide)
+        )
+        with no_autocast(weight):
+            for a, b, scale in updates:
+                weight = torch.addmm(weight, b[expert], a[expert], alpha=scale)
+        out.copy_(weight)
+    return result.mT if experts.transposed else result

@@ -1,0 +1,205 @@
+"""What a ``Trainer`` saves of a model, and how it gets it back."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moe_torch.distributed.mesh.agreement import together
+from moe_torch.distributed.mesh.sync import group_of, reshard
+from moe_torch.hf.adapters import changes
+from moe_torch.hf.adapters.saving import write_lora
+from moe_torch.hf.adapters.wrappers import (
+    base_of,
+    has_peft_adapter,
+    is_peft_model,
+    is_transformers_model,
+)
+from moe_torch.hf.blocks.block import converted_blocks
+from moe_torch.hf.folders import files, publishing
+from moe_torch.hf.folders.reading import Reader
+from moe_torch.hf.folders.schemes import stored_description
+from moe_torch.hf.folders.skeleton import Skeleton
+from moe_torch.hf.folders.source import source_of
+from moe_torch.hf.saving import SHARD_BYTES, checked_export, write_model
+from moe_torch.hf.trainer import parallel
+from moe_torch.hf.trainer.parallel import is_parallel
+from moe_torch.layers.experts.lora import LowRankAdapter
+from moe_torch.layers.router.policy import BIAS_NAME, policy_of
+from moe_torch.training.gates import find_biases
+
+_STATE = "moe_torch.safetensors"
+
+
+class Checkpoints:
+    """Each public method is called with the trainer's own that it wraps."""
+
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+
+    def check_can_save(self) -> None:
+        """Refuse now what the first checkpoint would."""
+        model = self.trainer.model
+        if self.trainer.args.save_strategy == "no":
+            return
+        if _saves_adapters(model) or has_peft_adapter(model):
+            with together(group_of(model)):
+                reshard(model)
+                changes.changed_tensors(base_of(model))
+                changes.metadata(base_of(model), allow_stock_mismatch=True)
+        elif is_transformers_model(model):
+            checked_export(model, True, {}, resumes=True)
+
+    def save_model(
+        self,
+        inner: Callable[..., None],
+        output_dir: str | None = None,
+        _internal_call: bool = False,
+        *,
+        allow_stock_mismatch: bool = False,
+    ) -> None:
+        model, arguments = self.trainer.model, self.trainer.args
+        folder, sharded = Path(output_dir or arguments.output_dir), is_parallel(model)
+        exports = hasattr(type(model), "save_pretrained")
+        is_needed = not arguments.save_only_model or arguments.load_best_model_at_end
+        if exports:
+            self._export(folder, _internal_call, _internal_call or allow_stock_mismatch)
+        if sharded and ((_internal_call and is_needed) or not exports):
+            parallel.save_state(self.trainer, str(folder))
+        if sharded and not exports:
+            return
+        with _without_saving(model):  # The trainer adds the tokenizer and its arguments.
+            inner(output_dir, _internal_call=_internal_call)
+        if arguments.should_save and (state := _biases(model) if sharded else _own_state(model)):
+            with publishing.staging(folder) as staged:
+                files.write_tensors(staged / _STATE, state)
+                publishing.publish(staged, ())
+
+    def _export(self, folder: Path, resumes: bool, mismatch: bool) -> None:
+        """Every rank comes here, and the trainer would call the model on only those that write."""
+        model, writes = self.trainer.model, self.trainer.args.should_save
+        if _saves_adapters(model) or has_peft_adapter(model):
+            write_lora(model, folder, mismatch, writes)
+            return
+        # Resuming reads keys as they are, and would skip those of the original format.
+        options = {"save_original_format": is_parallel(model) or not resumes}
+        if is_parallel(model):
+            write_model(model, folder, mismatch, options, resumes)
+            return
+        with together(group_of(model)):
+            if writes:
+                checked_export(model, mismatch, options, resumes).write(folder, SHARD_BYTES)
+
+    def _load_from_checkpoint(
+        self, inner: Callable[..., None], resume_from_checkpoint: str, *args: Any, **kwargs: Any
+    ) -> None:
+        if parallel.holds_state(self.trainer, resume_from_checkpoint):
+            return  # The weights are read with the optimizer's state.
+
+        def load() -> None:
+            inner(resume_from_checkpoint, *args, **kwargs)
+            _load_skipped_adapter(self.trainer.model, Path(resume_from_checkpoint))
+
+        self._load(load, Path(resume_from_checkpoint))
+
+    def _load_best_model(self, inner: Callable[[], None]) -> None:
+        folder = self.trainer.state.best_model_checkpoint
+        if parallel.holds_state(self.trainer, folder):
+            parallel.load_weights(self.trainer, folder)
+        else:
+            self._load(inner, Path(folder))
+
+    def _load(self, load_rest: Callable[[], None], folder: Path) -> None:
+        model, file = self.trainer.model, folder / _STATE
+        publishing.repair(folder)
+        state = _own_state(model)
+        stored = files.read_tensors(file)[0] if file.exists() else {}
+        for key in sorted(state.keys() | stored.keys()):
+            ours, theirs = (tuple(d[key].shape) if key in d else "absent" for d in (state, stored))
+            if ours != theirs:
+                raise ValueError(
+                    f"{key} is {ours} in the model but {theirs} in {file}; resume with the "
+                    "adapters and options of the run that saved it, and attach to both runs"
+                )
+        if (
+            (folder / files.EXPERTS_FOLDER).is_dir()
+            and has_peft_adapter(model)
+            and files.EXPERTS_FOLDER not in model.peft_config
+        ):
+            raise ValueError(
+                f"{folder} has adapters of add_lora beside PEFT's, whose run cannot resume; load it "
+                "with moe_torch.hf.from_pretrained, and start a new run"
+            )
+        source = source_of(model)
+        is_foreign = source is not None and (source.is_quantized or source.whole_config is not None)
+        if is_foreign and files.holds_model(folder):
+            _read_into(model, folder)
+        elif not _saves_adapters(model):
+            load_rest()
+        with torch.no_grad():
+            for key, tensor in _own_state(model).items():
+                tensor.copy_(stored[key])
+
+
+@torch.no_grad()
+def _read_into(model: Any, folder: Path) -> None:
+    """The trainer's own loading knows neither a scheme, nor the names in a multimodal folder."""
+    skeleton, stored = Skeleton(model, source_of(model)).own, files.Files(folder)
+    reader = Reader(stored, skeleton, stored_description(folder).settings, None)
+    state = {reader.targets[name]: t for name, t in reader.other_weights(model.dtype).items()}
+    added = reader.carried.keys() & model.state_dict().keys()  # The user's own modules are such.
+    model.load_state_dict(state | stored.read(added), strict=False)
+    for name, block in converted_blocks(model).items():
+        if not (experts := block._stacked).storage.is_frozen:
+            stacks: Any = reader.layer(f"{name}.experts", model.dtype, torch.device("cpu"))
+            for own, values in zip(experts.storage.names, stacks, strict=True):
+                getattr(experts, own).copy_(values.mT if experts.transposed else values)
+
+
+def _load_skipped_adapter(model: Any, checkpoint: Path) -> None:
+    """Where a checkpoint has adapters in subfolders, an older ``Trainer`` skips its main one."""
+    import transformers
+
+    is_old = tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27)
+    name = files.ADAPTER_CONFIG
+    skipped = is_old and (checkpoint / name).exists() and any(checkpoint.glob(f"*/{name}"))
+    if skipped and is_peft_model(model) and "default" in model.peft_config:
+        active = model.active_adapters[0]
+        model.load_adapter(checkpoint, "default", is_trainable=active == "default")
+        model.set_adapter(active)
+
+
+@contextmanager
+def _without_saving(model: nn.Module) -> Iterator[None]:
+    attributes = vars(model)
+    before = attributes.get("save_pretrained")
+    attributes["save_pretrained"] = lambda *args, **kwargs: None
+    try:
+        yield
+    finally:
+        del attributes["save_pretrained"]
+        if before is not None:
+            attributes["save_pretrained"] = before
+
+
+def _saves_adapters(model: nn.Module) -> bool:
+    """A plain module is saved whole, adapters included, as the trainer does by itself."""
+    adapted = any(isinstance(module, LowRankAdapter) for module in model.modules())
+    return adapted and hasattr(type(model), "save_pretrained")
+
+
+def _biases(model: nn.Module) -> dict[str, Tensor]:
+    has_routers = any(policy_of(module) is not None for module in model.modules())
+    return {
+        f"{name}.{BIAS_NAME}": b for name, b in (find_biases(model) if has_routers else {}).items()
+    }
+
+
+def _own_state(model: nn.Module) -> dict[str, Tensor]:
+    """What changes in training, and the trainer's own loading would miss."""
+    if not _saves_adapters(model):
+        return _biases(model)
+    return {**_biases(model), **{n: p for n, p in model.named_parameters() if p.requires_grad}}

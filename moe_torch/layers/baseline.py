@@ -1,0 +1,132 @@
+"""Telling which of a model's tensors have changed since it was loaded, as an adapter must hold those.
+
+Each module keeps a mark for each of its tensors, so the marks follow it into wrappers and copies.
+A tensor without a mark counts as changed.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from moe_torch import internals
+from moe_torch.layers.common.init import is_dtensor
+from moe_torch.layers.common.peft_wrappers import base_modules
+from moe_torch.layers.experts.mlp import MLPExperts
+
+_MARKS, _VERSION = "_moe_torch_marks", "_moe_torch_version"
+_ROW_BYTES, _PIECE = 2**15, 2**22
+
+
+class _Mark(NamedTuple):
+    checksum: int | None  # It is None where the values were not at hand.
+    dtype: torch.dtype
+    shape: tuple[int, ...]  # This is the shape of this rank's part.
+
+
+def is_marked(model: nn.Module) -> bool:
+    return any(_MARKS in vars(module) for module in model.modules())
+
+
+def mark(model: nn.Module) -> None:
+    """Take the model as it is now for the base."""
+    for _, module, _ in base_modules(model):
+        vars(module)[_MARKS] = {name: _mark(module, t) for name, t in saved_tensors(module).items()}
+
+
+def forget(model: nn.Module, key: str) -> None:
+    """Note that the base does not have this tensor, as when a new head was drawn."""
+    path, _, name = key.rpartition(".")
+    vars(model.get_submodule(path)).get(_MARKS, {}).pop(name, None)
+
+
+def changed(model: nn.Module) -> Iterator[tuple[str, nn.Module, Tensor]]:
+    """The name and the module of each tensor that trains or has changed. PEFT's own are left out."""
+    for path, module, is_wrapped in base_modules(model):
+        for name, tensor in saved_tensors(module).items():
+            if tensor.requires_grad or _differs(module, name, tensor, is_wrapped):
+                yield f"{path}.{name}".lstrip("."), module, tensor
+
+
+def suspend(model: nn.Module) -> Callable[[], None]:
+    """Call this before tensors change their form but not their meaning, and its result after."""
+    lost = {
+        module: {n for n, t in saved_tensors(module).items() if _differs(module, n, t, is_wrapped)}
+        for _, module, is_wrapped in base_modules(model)
+        if _MARKS in vars(module)
+    }
+
+    def resume() -> None:
+        for module, names in lost.items():
+            kept = {name: t for name, t in saved_tensors(module).items() if name not in names}
+            vars(module)[_MARKS] = {name: _mark(module, tensor) for name, tensor in kept.items()}
+
+    return resume
+
+
+def settle(wrapped: nn.Module) -> None:
+    """Before PEFT wraps a module, drop the marks of what has changed in it so far."""
+    for _, module, is_wrapped in base_modules(wrapped):
+        for name, tensor in saved_tensors(module).items():
+            if _differs(module, name, tensor, is_wrapped):
+                vars(module).get(_MARKS, {}).pop(name, None)
+            else:
+                _note_version(tensor)
+
+
+def _differs(module: nn.Module, name: str, tensor: Tensor, is_wrapped: bool) -> bool:
+    if (old := vars(module).get(_MARKS, {}).get(name)) is None:
+        return True
+    local, version = _local(tensor), vars(tensor).get(_VERSION)
+    is_written = version != internals.version_of(tensor)
+    if old.checksum is None or local.is_meta:
+        return not isinstance(tensor, nn.Parameter) or (version is not None and is_written)
+    if local.shape != old.shape:  # The user's own fully_shard starts a new count of writes.
+        return not is_dtensor(tensor) or internals.version_of(tensor) > 0
+    if _checksum(local, old.dtype) == old.checksum:
+        return False
+    # A narrowing cast rounds, and so do PEFT's merge and unmerge. Neither counts as a write.
+    is_narrowed = tensor.dtype != old.dtype and tensor.dtype.itemsize <= old.dtype.itemsize
+    return is_written or not (is_narrowed or is_wrapped)
+
+
+def _mark(module: nn.Module, tensor: Tensor) -> _Mark:
+    local = _local(tensor)
+    _note_version(tensor)
+    # A checksum of offloaded experts would read their whole file.
+    is_away = local.is_meta or (isinstance(module, MLPExperts) and module.storage.is_offloaded)
+    checksum = None if is_away else _checksum(local, local.dtype)
+    return _Mark(checksum, local.dtype, tuple(local.shape))
+
+
+def _note_version(tensor: Tensor) -> None:
+    if isinstance(tensor, nn.Parameter) and not tensor.is_meta:
+        vars(tensor)[_VERSION] = internals.version_of(tensor)
+
+
+def _checksum(tensor: Tensor, dtype: torch.dtype) -> int | None:
+    """A sum over the bytes of the values as ``dtype``, or None if that type cannot hold them."""
+    checksum = 0
+    for piece in tensor.reshape(-1).split(_PIECE) if tensor.numel() else ():
+        values = piece.to(dtype)
+        if values is not piece and not torch.equal(values.to(piece.dtype), piece):
+            return None
+        data = values.contiguous().view(torch.uint8)
+        if len(data) % _ROW_BYTES or data.data_ptr() % 8 or data.storage_offset() % 8:
+            data = torch.cat([data, data.new_zeros(-len(data) % _ROW_BYTES)])
+        # Sums along both sides also tell when values change places.
+        words = data.view(torch.int64).view(-1, _ROW_BYTES // 8)
+        checksum = hash((checksum, *words.sum(1).tolist(), *words.sum(0).tolist()))
+    return checksum
+
+
+def _local(tensor: Any) -> Tensor:
+    local: Tensor = (tensor.to_local() if is_dtensor(tensor) else tensor).detach()
+    return local
+
+
+def saved_tensors(module: nn.Module) -> dict[str, Tensor]:
+    buffers = module.named_buffers(recurse=False)
+    saved = {name: tensor for name, tensor in buffers if internals.is_persistent(module, name)}
+    return dict(module.named_parameters(recurse=False)) | saved

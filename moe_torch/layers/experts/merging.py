@@ -1,0 +1,178 @@
+"""``merge_lora``: adding the adapters' update to the experts' weights."""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from moe_core import checks
+from moe_torch.formats import packed
+from moe_torch.formats.elements import Matrix
+from moe_torch.formats.packed import Packed
+from moe_torch.formats.scratch import Scratch
+from moe_torch.layers.experts.factors import SIDES
+from moe_torch.layers.experts.lora import LowRankAdapter, find_adapters
+from moe_torch.layers.experts.mlp import MLPExperts
+from moe_torch.layers.experts.quantize import EXPANDED, expand
+from moe_torch.layers.experts.weights import hold
+from moe_torch.ops.projection import Projection
+from moe_torch.ops.tensors import no_autocast
+
+Model = TypeVar("Model", bound=nn.Module)
+
+# Requantising is refused when its error is more than this share of the update's squared norm.
+_MOST_LOST = 0.5
+
+
+@torch.no_grad()
+def merge_lora(model: Model, *, requantize: bool = False) -> Model:
+    """Add the experts' adapters to their weights, in place, and remove them.
+
+    The weights stay frozen.
+
+    Args:
+        model: Has adapters from ``add_lora`` or ``load_lora``.
+        requantize: Packed experts become dense, with a warning, as only then is the function the
+            same. True rounds each merged expert again, with its old scales unless new ones fit it
+            better.
+
+    Raises:
+        ValueError: A weight is sharded, offloaded, parametrized or tied, or ``requantize`` would
+            round most of the update away. Nothing has changed.
+
+    Example:
+        >>> from moe_torch import SparseMLP, add_lora
+        >>> layer = merge_lora(add_lora(SparseMLP(4, 16, 32), rank=2, alpha=4))
+        >>> list(layer.experts.state_dict())
+        ['gate_up_proj', 'down_proj']
+    """
+    adapted = find_adapters(model)
+    if not adapted:
+        raise ValueError(
+            f"model ({type(model).__name__}) has no expert adapters from add_lora; to merge "
+            "PEFT's, call its merge_and_unload()"
+        )
+    holders = Counter(_place(p) for m in model.modules() for p in m.parameters(recurse=False))
+    for name, (experts, adapter) in adapted.items():
+        experts.storage.check_whole(
+            experts, name, "load its checkpoint on one process, and merge there"
+        )
+        experts.storage.check_in_memory("take an adapter's update")
+        if (obstacle := _merge_obstacle(experts, adapter, holders)) is not None:
+            raise ValueError(f"cannot merge into {name or 'model'}: {obstacle}")
+        if requantize and experts.storage.is_packed:
+            _check_finite(name, adapter)
+    small = {n: e for n, (e, _) in adapted.items() if e.storage.is_packed}
+    if requantize:
+        rescales = _choose_scales(small)
+    elif small:
+        warnings.warn(EXPANDED, stacklevel=3)
+    for name, (experts, _) in adapted.items():
+        if requantize and experts.storage.is_packed:
+            pairs = zip(experts.storage.projections(experts), rescales[name], strict=True)
+            hold(experts, [_packed_again(p, rescale) for p, rescale in pairs], name)
+        else:
+            expand(experts)
+            for p in experts.storage.projections(experts):
+                for expert, weight in enumerate(p.data if isinstance(p.data, Tensor) else ()):
+                    weight.copy_(merged(weight, p, expert))
+        del experts.adapter
+        experts.adapter = None
+    return model
+
+
+def merged(weight: Tensor, p: Projection, expert: int) -> Tensor:
+    """One expert's ``weight`` with its update, in at least fp32, so that it is rounded once."""
+    if p.lora_a is None or p.lora_b is None:
+        return weight
+    wide = checks.wide_dtype(weight.dtype)
+    a, b = (factor[expert].to(weight.device, wide) for factor in (p.lora_a, p.lora_b))
+    with no_autocast(weight):
+        return torch.addmm(weight.to(wide), b, a, alpha=p.lora_scale)
+
+
+def _choose_scales(found: Mapping[str, MLPExperts]) -> dict[str, list[bool]]:
+    """For each projection, whether new scales fit it better. Raises if the update would be lost."""
+    rescales: dict[str, list[bool]] = {name: [] for name in found}
+    update = lost = 0.0
+    for name, experts in found.items():
+        for p in experts.storage.projections(experts):
+            errors = {False: 0.0}
+            if isinstance(stack := p.data, Packed) and p.lora_a is not None:
+                scratch = Scratch(stack.values.device)
+                errors |= {True: 0.0} if packed.fits(stack.shape, stack.format) else {}
+                for expert, (before, after) in enumerate(_weights(stack, p)):
+                    update += float((after - before).square().sum())
+                    for rescale in errors:
+                        matrix = _rounded(after, stack, expert, rescale)
+                        result = packed.unpack(matrix, stack.format, torch.float32, scratch)
+                        errors[rescale] += float((result - after).square().sum())
+            rescales[name].append(min(errors, key=errors.__getitem__))
+            lost += min(errors.values())
+    if update and lost > _MOST_LOST * update:
+        raise ValueError(
+            "requantize=True would lose the fine-tune, as most of the update rounds away; keep the "
+            "adapter apart with moe_torch.hf.save_lora, or merge into dense experts with "
+            "merge_lora(model)"
+        )
+    return rescales
+
+
+def _weights(stack: Packed, p: Projection) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each expert's matrix in fp32, without its update and with it."""
+    scratch = Scratch(stack.values.device)
+    for expert in range(stack.shape[0]):
+        weight = stack.unpack(expert, torch.float32, scratch)
+        yield weight, merged(weight, p, expert)
+
+
+def _rounded(weight: Tensor, stack: Packed, expert: int, rescale: bool) -> Matrix:
+    if rescale:
+        return packed.pack(weight, stack.format)
+    return packed.pack_onto(weight, stack.matrix(expert), stack.format)
+
+
+def _packed_again(p: Projection, rescale: bool) -> Tensor | Packed:
+    if not isinstance(stack := p.data, Packed) or p.lora_a is None:
+        return stack
+    matrices = (_rounded(w, stack, e, rescale) for e, (_, w) in enumerate(_weights(stack, p)))
+    return packed.stack(matrices, stack.shape[0], stack.format)
+
+
+def _check_finite(path: str, adapter: LowRankAdapter) -> None:
+    for name, factor in adapter.named_parameters(f"{path}.adapter".lstrip(".")):
+        packed.check_finite(name, factor)
+
+
+def _merge_obstacle(
+    experts: MLPExperts, adapter: LowRankAdapter, holders: Counter[int]
+) -> str | None:
+    """Why writing to the weights would not change what the experts, and only they, compute."""
+    if experts.storage.is_packed:  # New weights take their place.
+        is_meta = any(parameter.is_meta for parameter in experts.parameters())
+        return "it is offloaded or on the meta device; load it whole first" if is_meta else None
+    stored = dict(experts.named_parameters(recurse=False))
+    for name in (
+        name
+        for name, side in zip(experts.storage.names, SIDES, strict=True)
+        if side in adapter.sizes
+    ):
+        weight = stored.get(name)
+        if type(weight) is not nn.Parameter or weight.element_size() < 2:
+            return f"{name} is parametrized, pruned or quantized; undo that first"
+        if any(t.is_meta for t in (weight, *adapter.parameters())):
+            return f"{name} or its adapter is offloaded or on the meta device; load it whole first"
+        if holders[_place(weight)] > 1 or (len(weight) > 1 and weight.stride(0) == 0):
+            return f"{name} is tied to another weight; give each its own copy first"
+        if weight.is_inference() and not torch.is_inference_mode_enabled():
+            return f"{name} was made in inference mode; merge under torch.inference_mode()"
+    return None
+
+
+def _place(parameter: Tensor) -> int:
+    """The same for tied parameters."""
+    plain = type(parameter) is nn.Parameter and parameter.layout == torch.strided
+    return parameter.data_ptr() if plain else id(parameter)
