@@ -220,7 +220,7 @@ class Histories(RuleBasedStateMachine):
 
     def check(self, folder, allowed):
         try:
-            ours = logits(hf.from_pretrained(folder))
+            ours = logits(loaded := hf.from_pretrained(folder))
         except (ValueError, OSError):
             if None in allowed:
                 return
@@ -234,9 +234,16 @@ class Histories(RuleBasedStateMachine):
         self.folders[folder] = saved = found[0]
         if saved.is_stock:
             theirs = stock(saved.base or folder)
-            theirs = peft.PeftModel.from_pretrained(theirs, folder) if saved.base else theirs
-            # transformers expands packed experts by arithmetic of its own.
-            torch.testing.assert_close(logits(theirs.eval()), saved.logits, rtol=1e-3, atol=1e-3)
+            if saved.base is not None:
+                theirs = peft.PeftModel.from_pretrained(theirs, folder)
+            if any(p.dtype == torch.uint8 for p in loaded.parameters()):
+                # transformers rounds packed experts to bf16 as it expands them.
+                state = moe_torch.dequantize_experts(loaded).state_dict()
+                torch.testing.assert_close(
+                    theirs.state_dict(), state, rtol=2**-7, atol=0, check_dtype=False
+                )
+            else:
+                assert is_close(logits(theirs.eval()), saved.logits)
             self.seen["stock"] += 1
 
     @property

@@ -15,6 +15,7 @@ from moe_torch.hf.adapters.wrappers import stock_name
 from moe_torch.hf.blocks import settings
 from moe_torch.hf.blocks.block import converted_blocks
 from moe_torch.hf.folders.source import source_of
+from moe_torch.hf.peft.accelerate import merged_layers
 from moe_torch.layers import baseline
 from moe_torch.layers.common.init import is_dtensor
 from moe_torch.layers.common.peft_wrappers import base_modules, variants
@@ -49,15 +50,20 @@ def mark(model: nn.Module, *, is_stored: bool) -> None:
 
 def changed_tensors(model: nn.Module) -> dict[str, Tensor]:
     """The base's tensors that train or have changed on this rank, by their names in ``model``."""
-    found = {}
+    found, merged = {}, tuple(f"{name}." for name in merged_layers(model))
     for key, module, tensor in baseline.changed(model):
-        if isinstance(module, MLPExperts) and module.storage.is_frozen:
-            if key.rpartition(".")[2] in module.storage.tensors(module):
-                raise ValueError(
-                    f"{stock_name(key)} is packed or offloaded and differs from the base model's, "
-                    "which an adapter cannot hold; merge the adapter, and save the whole model "
-                    "with moe_torch.hf.save_pretrained"
-                )
+        is_frozen = isinstance(module, MLPExperts) and module.storage.is_frozen
+        if is_frozen and not key.endswith("_bias"):
+            raise ValueError(
+                f"{stock_name(key)} is packed or offloaded and differs from the base model's, "
+                "which an adapter cannot hold; merge the adapter, and save the whole model with "
+                "moe_torch.hf.save_pretrained"
+            )
+        if key.startswith(merged):
+            raise ValueError(
+                f"{stock_name(key)} holds the adapter's update, which loading would add again; "
+                "call unmerge_adapter() first"
+            )
         if not isinstance(module, LowRankAdapter):
             found[key] = tensor
     return found

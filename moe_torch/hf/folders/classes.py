@@ -39,7 +39,10 @@ def _default(config: Any) -> Any:
 
     if (named := named_class(config)) is None:
         return AutoModelForCausalLM
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or not issubclass(named, torch.nn.Module):
+    has_code = "AutoModelForCausalLM" in vars(config).get("auto_map", {})
+    if not (has_code or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING) or not issubclass(
+        named, torch.nn.Module
+    ):
         return named
     is_tied = vars(config.get_text_config()).get("tie_word_embeddings")
     has_head = named.can_generate() or (named.__name__.endswith("Model") and is_tied)

@@ -128,6 +128,12 @@ def peft_layers(model: nn.Module) -> dict[str, Any]:
     return peft_internals.tuner_layers(model)
 
 
+def merged_layers(model: nn.Module) -> list[str]:
+    """The names of those of them that have added their update to the weights."""
+    layers = peft_layers(model).items()
+    return [name for name, layer in layers if vars(layer).get("merged_adapters")]
+
+
 def peft_on_experts(model: nn.Module) -> dict[str, Any]:
     """Those of them that adapt a stack of matrices."""
     if not (layers := peft_layers(model)):

@@ -88,6 +88,7 @@ def try_wrappers() -> bool:
     return (
         has(BaseTunerLayer, *switches, "merged", "get_base_layer", "adapter_layer_names")
         and has(ModulesToSaveWrapper, *switches, "adapter_layer_names")
+        and mentions(BaseTunerLayer, "merged_adapters")
         and mentions(BaseTunerLayer.get_base_layer, "base_layer")
         and mentions(AuxiliaryTrainingWrapper, "original_module")
         and mentions(ModulesToSaveWrapper, "modules_to_save")

@@ -96,7 +96,7 @@ def test_what_changed_before_the_adapter_came_is_in_its_file(kind, base, tmp_pat
 
 
 def _merge_and_unmerge(model):
-    step(model := ADAPT["peft"](model)).merge_adapter()
+    step(model := hf.accelerate_lora(ADAPT["peft"](model))).merge_adapter()
     model.unmerge_adapter()
     return model
 
@@ -181,6 +181,17 @@ def test_an_adapters_folder_gives_its_base_as_it_was_held(base, tmp_path):
     assert_close(logits(hf.from_pretrained(tmp_path / "expanded")), logits(model))
 
 
+def test_a_trained_weight_with_its_adapter_merged_in_is_refused(base, tmp_path):
+    model = ADAPT["peft"](hf.from_pretrained(base))
+    model.get_base_model().model.layers[0].self_attn.o_proj.base_layer.requires_grad_()
+    step(model).merge_adapter()
+    with pytest.raises(ValueError, match="unmerge_adapter"):
+        model.save_pretrained(tmp_path / "adapter")
+    model.unmerge_adapter()
+    model.save_pretrained(tmp_path / "adapter")
+    assert_close(logits(hf.from_pretrained(tmp_path / "adapter")), logits(model))
+
+
 def test_changed_packed_experts_are_refused(base, tmp_path):
     model = hf.from_pretrained(base)
     moe_torch.quantize_experts(moe_torch.merge_lora(step(add_lora(model, 2, 4))), "int8")
@@ -232,7 +243,8 @@ def test_a_stored_experts_folder_loads_as_pefts_own(kind, part, tmp_path):
             peft.PeftModel.from_pretrained(stock(STORED / "base"), tmp_path)(**batch()).logits,
             expected,
         )
-    assert_close(model.merge_and_unload()(**batch()).logits, expected)
+    if kind != "ia3":  # PEFT cannot unload two kinds of adapter at once.
+        assert_close(model.merge_and_unload()(**batch()).logits, expected)
 
 
 @torch.no_grad()

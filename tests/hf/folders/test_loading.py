@@ -148,7 +148,7 @@ def nan_byte(values):
         ("int4", replaced("_scale", lambda s: s / 0), f"{EXPERT}_scale holds NaN or infinite"),
         ("int4", replaced("_packed", lambda w: w[1:]), rf"{EXPERT}_packed is I32\[63, 8\]"),
         ("int4", replaced("_zero_point", lambda _: torch.ones(64, 2)), "point .* asymmetric"),
-        ("int4", replaced("_g_idx", lambda _: torch.arange(64) % 2), "g_idx: activation-ordered"),
+        ("int4", replaced("_g_idx", lambda _: torch.arange(64) % 2), "g_idx.*activation-ordered"),
         ("fp8-rows", without("_scale"), f"{EXPERT} .* lacks its scale"),
         ("fp8-rows", replaced("", nan_byte), f"{EXPERT} holds NaN"),
         ("mxfp4", replaced("_scale", lambda s: s | 255), f"{EXPERT}_scale holds NaN"),
@@ -172,14 +172,14 @@ def test_a_bad_tensor_is_named_and_nothing_is_written(scheme, change, message, t
         ({"symmetric": False}, "asymmetric"),
         ({"actorder": "group"}, "activation-ordered"),
         ({"num_bits": 3}, "3-bit int"),
-        (None, "quant_method='gptq'"),
+        (None, "quant_method='awq'"),
     ],
 )
 def test_a_scheme_that_we_do_not_read_is_refused(weights, message, tmp_path):
     samples.compressed_tensors(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
     config["config_groups"]["group_0"]["weights"] |= weights or {}
-    edit(tmp_path, quantization_config=config if weights else {"quant_method": "gptq"})
+    edit(tmp_path, quantization_config=config if weights else {"quant_method": "awq"})
     with pytest.raises(ValueError, match=rf"cannot read model\.layers\.0\..*{message}"):
         from_pretrained(tmp_path)
 
@@ -220,7 +220,9 @@ def test_weights_that_cannot_be_packed_are_named(tmp_path):
         ({"offload": "disk"}, ValueError, "offload='disk'"),
         ({"offload_folder": "copy"}, ValueError, "offload=True"),
         ({"dtype": torch.int8}, TypeError, "dtype must be"),
-        ({"variant": "fp16"}, ValueError, "variant does not work"),
+        ({"gguf_file": "a.gguf"}, ValueError, "gguf_file does not work"),
+        ({"variant": "fp16"}, ValueError, "has no model.fp16.safetensors"),
+        ({"auto_class": "causal"}, TypeError, "auto_class must be"),
     ],
 )
 def test_bad_arguments_are_named(options, error, message, tmp_path):

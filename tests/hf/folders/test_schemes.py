@@ -142,10 +142,15 @@ def test_a_scheme_is_read_and_kept(name, tmp_path):
 @pytest.mark.parametrize("size", [128, 192])
 def test_ragged_blocks_and_activation_settings_are_kept(size, tmp_path):
     samples.block_fp8(tmp_path / "in", size=size)
-    model = merge_lora(add_lora(hf.from_pretrained(tmp_path / "in"), 2, 4), requantize=True)
+    model = hf.from_pretrained(tmp_path / "in")
     model.save_pretrained(tmp_path / "out", allow_stock_mismatch=True)
     _assert_same_bytes(tmp_path / "in", tmp_path / "out")
+    add_lora(model, 2, 4).model.layers[1].mlp.experts.adapter.out_b.data.fill_(0.1)
+    merge_lora(model, requantize=True).save_pretrained(
+        tmp_path / "tuned", allow_stock_mismatch=True
+    )
     assert _descriptions(tmp_path / "out") == _descriptions(tmp_path / "in")
+    assert_close(logits(hf.from_pretrained(tmp_path / "tuned")), logits(model))
 
 
 def test_an_fp8_export_lists_every_matrix_that_is_not_quantised(tmp_path):

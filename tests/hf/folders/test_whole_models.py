@@ -25,7 +25,10 @@ def _step(model, **inputs):
 
 @pytest.mark.parametrize("family", ["mixtral", "granitemoe", "gpt_oss", "deepseek_v3"])
 def test_a_model_that_is_saved_unchanged_has_the_same_tensors(family, tmp_path):
-    small(family).bfloat16().save_pretrained(tmp_path / "in", max_shard_size="100KB")
+    small(family).save_pretrained(tmp_path / "wide")
+    stock(tmp_path / "wide", dtype=torch.bfloat16).save_pretrained(
+        tmp_path / "in", max_shard_size="100KB"
+    )
     hf.from_pretrained(tmp_path / "in").save_pretrained(tmp_path / "out")
     torch.testing.assert_close(stored(tmp_path / "out"), stored(tmp_path / "in"), rtol=0, atol=0)
 
@@ -110,11 +113,9 @@ def test_a_reward_model_gets_a_new_head_only_when_asked_and_keeps_it(tied, way, 
     kind, inputs = transformers.AutoModelForSequenceClassification, {**batch(), "labels": None}
     model = hf.from_pretrained(tmp_path / "language", auto_class=kind, num_labels=1, **way)
     _step(model, labels=torch.ones(3)).save_pretrained(tmp_path / "reward")
-    for loaded in (
-        hf.from_pretrained(tmp_path / "reward"),
-        kind.from_pretrained(tmp_path / "reward"),
-    ):
-        assert type(loaded) is type(model)
+    # Stock transformers would round packed experts to bf16 as it expands them.
+    for load in (hf.from_pretrained, *[kind.from_pretrained] * ("quantize" not in way)):
+        assert type(loaded := load(tmp_path / "reward")) is type(model)
         assert_close(loaded(**inputs).logits, model(**inputs).logits)
     model = hf.from_pretrained(tmp_path / "language", auto_class=kind, num_labels=1, **way)
     hf.save_lora(
