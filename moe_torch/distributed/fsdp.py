@@ -24,8 +24,8 @@ from moe_torch.distributed.mesh.meta_buffers import note_meta_buffers
 from moe_torch.distributed.mesh.sharding import layout_of, sharded_experts
 from moe_torch.distributed.mesh.stages import note_stage
 from moe_torch.distributed.mesh.sync import confine, mesh_over, sync_parameters
-from moe_torch.layers import baseline
 from moe_torch.layers.block import MoEBlock
+from moe_torch.layers.common import baseline
 from moe_torch.layers.common.peft_wrappers import unwrapped
 from moe_torch.layers.common.protocols import is_pipeline_stage
 from moe_torch.layers.experts.mlp import MLPExperts

@@ -25,7 +25,7 @@ from moe_torch.distributed.mesh.meta_buffers import note_meta_buffers
 from moe_torch.distributed.mesh.sharding import ExpertSharding, split_dim
 from moe_torch.distributed.mesh.stages import note_stage
 from moe_torch.distributed.mesh.sync import broadcast_state
-from moe_torch.layers import baseline
+from moe_torch.layers.common import baseline
 from moe_torch.layers.common.peft_wrappers import unwrapped, variants
 from moe_torch.layers.common.protocols import LAYOUT, Dim
 from moe_torch.layers.experts.mlp import MLPExperts

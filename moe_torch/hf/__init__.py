@@ -1,11 +1,11 @@
 """Mixture-of-Experts models of transformers, on our kernels. Needs ``moe-torch[hf]``."""
 
+from moe_torch.hf.accelerating import accelerate_lora
 from moe_torch.hf.adapters.loading import load_lora
 from moe_torch.hf.adapters.saving import save_lora
 from moe_torch.hf.convert import from_native_module, replace_moe_layer
 from moe_torch.hf.interface.register import register
 from moe_torch.hf.loading import from_pretrained
-from moe_torch.hf.peft.accelerate import accelerate_lora
 from moe_torch.hf.saving import save_pretrained
 from moe_torch.hf.streaming import named_weights
 from moe_torch.hf.trainer.attach import attach

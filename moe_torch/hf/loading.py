@@ -12,8 +12,8 @@ from moe_torch.hf.adapters import changes, layout
 from moe_torch.hf.adapters.loading import load_lora
 from moe_torch.hf.blocks.settings import restore
 from moe_torch.hf.folders import files
-from moe_torch.hf.folders.opening import Opened, find
 from moe_torch.hf.folders.stacked_copy import mapped_layers
+from moe_torch.hf.opening import Opened, find
 from moe_torch.hf.peft.accelerate import accelerate_experts
 from moe_torch.layers.experts.mlp import find_experts
 from moe_torch.layers.experts.quantize import dequantize_experts

@@ -10,17 +10,17 @@ from torch import nn
 from moe_torch.hf.adapters import changes
 from moe_torch.hf.adapters.guard import save_arguments
 from moe_torch.hf.adapters.saving import save_peft
-from moe_torch.hf.adapters.wrappers import has_peft_adapter, is_transformers_model
 from moe_torch.hf.blocks.block import converted_blocks
 from moe_torch.hf.folders.files import CONFIG
 from moe_torch.hf.folders.source import source_of
 from moe_torch.hf.peft.accelerate import peft_layers
+from moe_torch.hf.wrappers import has_peft_adapter, is_transformers_model
 from moe_torch.layers.common.init import is_dtensor
 
 if TYPE_CHECKING:
     from moe_torch.hf.folders.export import Export
 
-SHARD_BYTES = 10**9  # A shard is held in memory while it is written.
+_SHARD_BYTES = 10**9  # A shard is held in memory while it is written.
 _NOT_FOR_OUR_FILES = {
     "push_to_hub": "save, and then call model.push_to_hub or upload the folder",
     "variant": "leave it out, and save to a folder of its own",
@@ -62,7 +62,7 @@ def save_pretrained(
         )
     if has_peft_adapter(model):
         save_peft(model, path, allow_stock_mismatch, kwargs)
-    else:
+    elif is_sharded(model, kwargs.get("state_dict")) or _is_first(kwargs):
         write_model(model, Path(path), allow_stock_mismatch, kwargs)
 
 
@@ -73,17 +73,14 @@ def write_model(
     options: dict[str, Any],
     resumes: bool = False,
 ) -> None:
-    """A checkpoint, from which a trainer ``resumes``, also holds what is not of the model's class."""
+    """A checkpoint, from which a trainer ``resumes``, may hold more than the class builds."""
     from transformers.utils.hub import convert_file_size_to_int
 
     for key in (key for key in _NOT_FOR_OUR_FILES if options.get(key)):
         raise ValueError(f"{key} does not work with a converted model; {_NOT_FOR_OUR_FILES[key]}")
-    most_bytes = convert_file_size_to_int(options.get("max_shard_size", SHARD_BYTES))
-    state = options.get("state_dict")
+    most_bytes = convert_file_size_to_int(options.get("max_shard_size", _SHARD_BYTES))
     if not converted_blocks(model) and any(map(is_dtensor, model.parameters())):
         type(model).save_pretrained(model, path, **options)  # transformers has sharded it.
-        return
-    if not (is_sharded(model, state) or _is_first(options)):
         return
     export = checked_export(model, allow_stock_mismatch, options, resumes)
     before = _base_config(model)

@@ -14,13 +14,6 @@ from moe_torch.formats.packed import Packed
 from moe_torch.formats.scratch import Scratch
 from moe_torch.hf import private_api
 from moe_torch.hf.adapters.saving import whole
-from moe_torch.hf.adapters.wrappers import (
-    base_of,
-    is_peft_model,
-    is_transformers_model,
-    stock_name,
-    unwrapped,
-)
 from moe_torch.hf.blocks import settings
 from moe_torch.hf.blocks.block import converted_blocks
 from moe_torch.hf.folders.origin import Origin
@@ -28,8 +21,14 @@ from moe_torch.hf.folders.skeleton import Skeleton
 from moe_torch.hf.folders.source import source_of
 from moe_torch.hf.folders.writing import Writer, packed_of
 from moe_torch.hf.peft.accelerate import peft_layers
-from moe_torch.layers import baseline
-from moe_torch.layers.common import peft_wrappers
+from moe_torch.hf.wrappers import (
+    base_of,
+    is_peft_model,
+    is_transformers_model,
+    stock_name,
+    unwrapped,
+)
+from moe_torch.layers.common import baseline, peft_wrappers
 from moe_torch.layers.experts.factors import SIDES, Factors
 from moe_torch.layers.experts.mlp import MLPExperts
 from moe_torch.ops.tensors import no_autocast
@@ -62,7 +61,8 @@ def named_weights(model: nn.Module, *, unpack: bool = False) -> Iterator[tuple[s
     base = base_of(outer := unwrapped(model))
     if not (is_transformers_model(base) and converted_blocks(base)):
         raise ValueError(
-            f"model ({type(base).__name__}) is no converted transformers model; see replace_moe_layer"
+            f"model ({type(base).__name__}) is no converted transformers model; see "
+            "replace_moe_layer"
         )
     if is_peft_model(outer) and outer.active_peft_config.is_prompt_learning:
         raise ValueError("model has a learned prompt, which no weight can hold; use LoRA")
@@ -73,14 +73,12 @@ def named_weights(model: nn.Module, *, unpack: bool = False) -> Iterator[tuple[s
     for name, block in converted_blocks(base).items():
         if block._stacked.storage.is_packed and not unpack and _factors(block):
             raise ValueError(
-                f"{stock_name(name)} has adapters on packed experts, whose format cannot hold their "
-                "update; pass unpack=True, and give the engine dense experts"
+                f"{stock_name(name)} has adapters on packed experts, whose format cannot hold "
+                "their update; pass unpack=True, and give the engine dense experts"
             )
     writer, source = Writer(base, skeleton, True, unpack), source_of(base)
-    origin = None
-    if source is not None and source.is_quantized and not unpack:
-        if (snapshot := source.intact()) is not None:
-            origin = Origin(snapshot, skeleton.own, writer)
+    snapshot = source.intact() if source and source.is_quantized and not unpack else None
+    origin = None if snapshot is None else Origin(snapshot, skeleton.own, writer)
     return _stream(base, skeleton, writer, origin)
 
 

@@ -239,7 +239,7 @@ def _save_in_other_ways(folder):
     model = hf.from_pretrained(folder / "in", mesh=mesh_of(ep=2))
     model.save_pretrained(folder / "out", state_dict=model.state_dict())
     assert_close(logits(stock(folder / "out")), logits(model))
-    with pytest.raises(OSError, match="config.json"):
+    with pytest.raises(OSError, match=r"config\.json"):
         hf.save_lora(add_lora(model, 2, 4), folder / "in" / "config.json" / "adapter")
 
 

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from moe_torch.hf.adapters.wrappers import stock_name
 from moe_torch.hf.blocks import settings
 from moe_torch.hf.blocks.block import converted_blocks
 from moe_torch.hf.folders.source import source_of
 from moe_torch.hf.peft.accelerate import merged_layers
-from moe_torch.layers import baseline
+from moe_torch.hf.wrappers import stock_name
+from moe_torch.layers.common import baseline
 from moe_torch.layers.common.init import is_dtensor
 from moe_torch.layers.common.peft_wrappers import base_modules, variants
 from moe_torch.layers.experts.lora import LowRankAdapter
@@ -162,6 +162,7 @@ def _check_fit(name: str, module: nn.Module, tensor: Tensor, values: Tensor) -> 
         )
     if values.shape != tensor.shape:
         raise ValueError(
-            f"the adapter's {name} is {tuple(values.shape)}, and the model's {tuple(tensor.shape)}; "
-            "load it into the model it was trained on, with the same vocabulary"
+            f"the adapter's {name} is {tuple(values.shape)}, and the model's "
+            f"{tuple(tensor.shape)}; load it into the model it was trained on, with the same "
+            "vocabulary"
         )

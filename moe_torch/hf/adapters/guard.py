@@ -13,9 +13,9 @@ from torch import nn
 
 from moe_torch.hf.adapters import changes
 from moe_torch.hf.adapters.saving import save_peft
-from moe_torch.hf.adapters.wrappers import base_of, is_peft_model, unwrapped
 from moe_torch.hf.peft.accelerate import peft_layers
-from moe_torch.layers import baseline
+from moe_torch.hf.wrappers import base_of, is_peft_model, unwrapped
+from moe_torch.layers.common import baseline
 from moe_torch.layers.experts.lora import LowRankAdapter
 from moe_torch.layers.experts.mlp import MLPExperts
 

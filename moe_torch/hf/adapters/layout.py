@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from moe_torch.hf.adapters.wrappers import PREFIX, stock_name
 from moe_torch.hf.folders import files
 from moe_torch.hf.peft.low_rank import has_swapped_factors
+from moe_torch.hf.wrappers import PREFIX, stock_name
 from moe_torch.layers.experts.factors import SIDES
 from moe_torch.layers.experts.lora import Size
 from moe_torch.layers.experts.mlp import MLPExperts

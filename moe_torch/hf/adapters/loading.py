@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from moe_torch.hf.adapters import changes, layout
 from moe_torch.hf.adapters.guard import watch
-from moe_torch.hf.adapters.wrappers import (
+from moe_torch.hf.folders import files, publishing
+from moe_torch.hf.peft.accelerate import accelerate_experts, peft_layers
+from moe_torch.hf.wrappers import (
     PREFIX,
     base_of,
     has_peft_adapter,
@@ -19,8 +21,6 @@ from moe_torch.hf.adapters.wrappers import (
     stock_name,
     unwrapped,
 )
-from moe_torch.hf.folders import files, publishing
-from moe_torch.hf.peft.accelerate import accelerate_experts, peft_layers
 from moe_torch.layers.experts.lora import LowRankAdapter, Size, train_only_adapters
 from moe_torch.layers.experts.mlp import MLPExperts, find_experts
 
@@ -66,7 +66,8 @@ def load_lora(model: Model, path: str | os.PathLike[str]) -> Model:
     if not (has_peft_adapter(inner) or any(folder.experts for folder in folders)):
         raise ValueError(
             f"path={os.fspath(path)!r} has no adapter for the experts of this model, such as "
-            f"{next(iter(found))}; its target_parameters are {folders[0].config.get('target_parameters')}"
+            f"{next(iter(found))}; its target_parameters are "
+            f"{folders[0].config.get('target_parameters')}"
         )
     if not has_peft_adapter(inner) and (layers := peft_layers(inner)):
         raise ValueError(f"{next(iter(layers))} is a layer of PEFT's; pass its PeftModel")

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from moe_torch import internals
 from moe_torch.hf.adapters import changes, layout
-from moe_torch.hf.adapters.wrappers import (
+from moe_torch.hf.folders import files, publishing
+from moe_torch.hf.wrappers import (
     PREFIX,
     base_of,
     has_peft_adapter,
@@ -18,7 +19,6 @@ from moe_torch.hf.adapters.wrappers import (
     stock_name,
     unwrapped,
 )
-from moe_torch.hf.folders import files, publishing
 from moe_torch.layers.common.init import is_dtensor
 from moe_torch.layers.common.peft_wrappers import base_modules
 from moe_torch.layers.experts.lora import LowRankAdapter, Size, find_adapters
@@ -49,28 +49,30 @@ def save_lora(
     Raises:
         ValueError: Loading would not give this model. Nothing has been written.
     """
-    write_lora(unwrapped(model), Path(path), allow_stock_mismatch)
+    from moe_torch.distributed.mesh.sync import whole_group
+
+    group = whole_group(model := unwrapped(model))
+    write_lora(model, Path(path), allow_stock_mismatch, group, group is None or group.rank() == 0)
 
 
 def write_lora(
-    model: Any, path: Path, allow_stock_mismatch: bool, writes: bool | None = None
+    model: Any, path: Path, allow_stock_mismatch: bool, group: Any, writes: bool
 ) -> None:
-    """``save_lora``, by default with the first rank as the only one that ``writes``."""
+    """``save_lora``. All ranks of the ``group`` gather, and learn of an error on any."""
     from moe_torch.distributed.mesh.agreement import check_same, gather, together
     from moe_torch.distributed.mesh.sharding import folded_parameters
-    from moe_torch.distributed.mesh.sync import state_of, whole_group
+    from moe_torch.distributed.mesh.sync import state_of
 
     is_peft, base = isinstance(model, nn.Module) and has_peft_adapter(model), base_of(model)
     adapted = {} if is_peft else find_adapters(model)
     if not (adapted or is_peft):
         raise ValueError(f"model ({type(model).__name__}) has no expert adapters; see add_lora")
-    group, state = whole_group(model), dict(state_of(model))
+    state = dict(state_of(model))
     with together(group):
         names = list(changes.changed_tensors(base))
         metadata = changes.metadata(base, allow_stock_mismatch)
     check_same({"path": os.fspath(path)}, group)
     folded = folded_parameters(model)
-    writes = (group is None or group.rank() == 0) if writes is None else writes
     own = dict(base.named_parameters(remove_duplicate=False)) | dict(
         base.named_buffers(remove_duplicate=False)
     )

@@ -33,7 +33,7 @@ def differences(block: ConvertedBlock, top_k: int) -> dict[str, Any]:
 
 
 def beside(block: ConvertedBlock, base: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that turn a block with the ``base`` ones, its top-k among them, into this one."""
+    """The settings that turn a block with the ``base`` ones, which name a top-k, into this."""
     found = differences(block, base["top_k"])
     found |= {key: getattr(block._policy.rules, key) for key in base.keys() - {"bias_rate"}}
     return {key: value for key, value in found.items() if key not in base or base[key] != value}
@@ -53,12 +53,12 @@ def check_stock_routing(
 
 
 def check_same_formula(name: str, block: ConvertedBlock, theirs: Mapping[str, Any]) -> None:
-    """Refuse a change that no loader would repeat. ``theirs`` is the formula that it would build."""
+    """Refuse a change that no loader would repeat. It would build the formula ``theirs``."""
     ours = formula(block)
     for key in (key for key, value in theirs.items() if ours.get(key, value) != value):
         raise ValueError(
-            f"{name} has {key}={ours[key]!r}, but loading would give it {theirs[key]!r}, so what is "
-            "saved would compute something else; change it back, or load the model with a config that has it"
+            f"{name} has {key}={ours[key]!r}, but loading would give it {theirs[key]!r}; change it "
+            "back, or load the model with a config that has it"
         )
 
 

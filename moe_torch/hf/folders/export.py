@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -155,7 +156,7 @@ class Export:
         # Under tensor_dim a bias for gate and up has a dimension more.
         folded = folded_parameters(self._model)
         for key in (key for key in shapes if _is_like(others[key], own.get(key), folded)):
-            shapes[key] = others[key].shape[:1] + (others[key].shape[1:].numel(),)
+            shapes[key] = torch.Size((len(others[key]), others[key].shape[1:].numel()))
         self._skeleton.check_tensors(shapes, any_extra)
         for target, origin in self._skeleton.own.all_tied_weights_keys.items():
             if target in others and own.get(target) is own.get(origin):

@@ -46,9 +46,9 @@ class Origin:
             theirs.shape,
         ):
             return False
-        if ours.global_scale is not None and theirs.global_scale is not None:
-            if not (ours.global_scale.cpu() == theirs.global_scale).all():
-                return False
+        # One format has a global scale in both or in neither.
+        if ours.global_scale is not None and (ours.global_scale.cpu() != theirs.global_scale).any():
+            return False
         return ours.scale.dtype == theirs.scale.dtype and torch.equal(
             ours.scale.cpu(), theirs.scale
         )

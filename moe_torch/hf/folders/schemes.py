@@ -85,7 +85,7 @@ class Description(NamedTuple):
                 names = ["modules_to_not_convert", "ignored_layers"]
             each = each.get("quantization", each)
             listed = [module for name in names for module in each.get(name) or ()]
-            each.update(dict.fromkeys(names, list(dict.fromkeys([*listed, *modules]))))
+            each.update({name: list(dict.fromkeys([*listed, *modules])) for name in names})
         return Description(in_config, files)
 
 

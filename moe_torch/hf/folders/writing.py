@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from moe_torch.formats.packed import Packed
 from moe_torch.hf import private_api
-from moe_torch.hf.adapters.wrappers import stock_name
 from moe_torch.hf.blocks.block import converted_blocks
 from moe_torch.hf.folders import published
 from moe_torch.hf.folders.places import Places
 from moe_torch.hf.folders.published import Rows
 from moe_torch.hf.folders.schemes import WHOLE, Description, Scheme, compressed_tensors_config
 from moe_torch.hf.folders.skeleton import Skeleton
+from moe_torch.hf.wrappers import stock_name
 from moe_torch.layers.experts.factors import SIDES
 from moe_torch.layers.experts.mlp import MLPExperts
 from moe_torch.layers.experts.weights import matrix_shape

@@ -1,8 +1,8 @@
-"""``accelerate_lora``: PEFT's own LoRA on the experts, on our low-rank path."""
+"""Finding PEFT's layers, and moving its LoRA on the experts to our low-rank path."""
 
 import sys
 import warnings
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 
@@ -12,42 +12,6 @@ from moe_torch.hf.interface.register import register
 from moe_torch.hf.peft.low_rank import is_plain, low_rank_side
 from moe_torch.layers.common.peft_wrappers import base_modules
 from moe_torch.layers.experts.mlp import MLPExperts
-
-Model = TypeVar("Model", bound=nn.Module)
-
-
-def accelerate_lora(model: Model) -> Model:
-    """Run PEFT's LoRA on the experts as low-rank products, in place, and return the model.
-
-    PEFT forms ``W + BA`` for every expert, and a gradient of that size; this forms neither. PEFT
-    keeps the parameters, the switches, saving and merging. The experts of a model that is not
-    converted move to ``experts_implementation="moe_torch"``. Adapters that cannot be sped up stay
-    on PEFT's code, with one warning.
-
-    Args:
-        model: A ``PeftModel``, or a model that PEFT's adapters were added to.
-
-    Example::
-
-        config = peft.LoraConfig(target_parameters=["experts.gate_up_proj", "experts.down_proj"])
-        model = accelerate_lora(peft.get_peft_model(model, config))
-    """
-    from moe_torch.hf.adapters.guard import watch  # It imports this module.
-
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    if not peft_layers(model):
-        raise ValueError(
-            f"model ({type(model).__name__}) has no layer of PEFT's; call peft.get_peft_model first"
-        )
-    watch(model)
-    if not accelerate_experts(model):
-        warnings.warn(
-            "model has no LoRA on stacked experts, so there is nothing to speed up; name their "
-            "parameters in LoraConfig(target_parameters=...), as 'experts.down_proj'",
-            stacklevel=2,
-        )
-    return model
 
 
 def accelerate_experts(model: nn.Module) -> bool:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from moe_torch import internals
 from moe_torch.hf.peft.low_rank import has_swapped_factors, low_rank_side
 from moe_torch.internals.trial import has, mentions, trial
-from moe_torch.layers import baseline
+from moe_torch.layers.common import baseline
 from moe_torch.layers.common.peft_wrappers import unwrapped
 from moe_torch.layers.experts.factors import Factors
 from moe_torch.layers.experts.mlp import MLPExperts

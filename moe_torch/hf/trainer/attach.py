@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from moe_core import scale_gradient
 from moe_torch.distributed.mesh.gloo import pause_at_exit_for
 from moe_torch.hf.adapters.guard import watch
-from moe_torch.hf.adapters.wrappers import has_peft_adapter
 from moe_torch.hf.interface.experts_layout import uses_interface
 from moe_torch.hf.peft.accelerate import accelerate_experts, skips_experts
 from moe_torch.hf.trainer import parallel, private_api, reference
 from moe_torch.hf.trainer.checkpoints import Checkpoints
 from moe_torch.hf.trainer.parallel import is_parallel
+from moe_torch.hf.wrappers import has_peft_adapter
 from moe_torch.layers.experts.lora import LowRankAdapter
 from moe_torch.layers.router.policy import policy_of
 from moe_torch.layers.router.rules import Rules

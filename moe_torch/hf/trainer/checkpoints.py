@@ -9,24 +9,24 @@ import torch
 from torch import Tensor, nn
 
 from moe_torch.distributed.mesh.agreement import together
-from moe_torch.distributed.mesh.sync import group_of, reshard
+from moe_torch.distributed.mesh.sync import reshard, whole_group
 from moe_torch.hf.adapters import changes
 from moe_torch.hf.adapters.saving import write_lora
-from moe_torch.hf.adapters.wrappers import (
-    base_of,
-    has_peft_adapter,
-    is_peft_model,
-    is_transformers_model,
-)
 from moe_torch.hf.blocks.block import converted_blocks
 from moe_torch.hf.folders import files, publishing
 from moe_torch.hf.folders.reading import Reader
 from moe_torch.hf.folders.schemes import stored_description
 from moe_torch.hf.folders.skeleton import Skeleton
 from moe_torch.hf.folders.source import source_of
-from moe_torch.hf.saving import SHARD_BYTES, checked_export, write_model
+from moe_torch.hf.saving import checked_export, write_model
 from moe_torch.hf.trainer import parallel
 from moe_torch.hf.trainer.parallel import is_parallel
+from moe_torch.hf.wrappers import (
+    base_of,
+    has_peft_adapter,
+    is_peft_model,
+    is_transformers_model,
+)
 from moe_torch.layers.experts.lora import LowRankAdapter
 from moe_torch.layers.router.policy import BIAS_NAME, policy_of
 from moe_torch.training.gates import find_biases
@@ -45,8 +45,8 @@ class Checkpoints:
         model = self.trainer.model
         if self.trainer.args.save_strategy == "no":
             return
-        if _saves_adapters(model) or has_peft_adapter(model):
-            with together(group_of(model)):
+        if _has_adapters(model):
+            with together(_group(model)):
                 reshard(model)
                 changes.changed_tensors(base_of(model))
                 changes.metadata(base_of(model), allow_stock_mismatch=True)
@@ -79,19 +79,15 @@ class Checkpoints:
                 publishing.publish(staged, ())
 
     def _export(self, folder: Path, resumes: bool, mismatch: bool) -> None:
-        """Every rank comes here, and the trainer would call the model on only those that write."""
+        """It is a collective only for a parallelized model, as the trainer's own saving is."""
         model, writes = self.trainer.model, self.trainer.args.should_save
-        if _saves_adapters(model) or has_peft_adapter(model):
-            write_lora(model, folder, mismatch, writes)
+        if _has_adapters(model):
+            write_lora(model, folder, mismatch, _group(model), writes)
             return
         # Resuming reads keys as they are, and would skip those of the original format.
         options = {"save_original_format": is_parallel(model) or not resumes}
-        if is_parallel(model):
+        if writes or is_parallel(model):
             write_model(model, folder, mismatch, options, resumes)
-            return
-        with together(group_of(model)):
-            if writes:
-                checked_export(model, mismatch, options, resumes).write(folder, SHARD_BYTES)
 
     def _load_from_checkpoint(
         self, inner: Callable[..., None], resume_from_checkpoint: str, *args: Any, **kwargs: Any
@@ -130,14 +126,14 @@ class Checkpoints:
             and files.EXPERTS_FOLDER not in model.peft_config
         ):
             raise ValueError(
-                f"{folder} has adapters of add_lora beside PEFT's, whose run cannot resume; load it "
-                "with moe_torch.hf.from_pretrained, and start a new run"
+                f"{folder} has adapters of add_lora beside PEFT's, whose run cannot resume; load "
+                "it with moe_torch.hf.from_pretrained, and start a new run"
             )
         source = source_of(model)
         is_foreign = source is not None and (source.is_quantized or source.whole_config is not None)
         if is_foreign and files.holds_model(folder):
             _read_into(model, folder)
-        elif not _saves_adapters(model):
+        elif not _resumes_alone(model):
             load_rest()
         with torch.no_grad():
             for key, tensor in _own_state(model).items():
@@ -185,10 +181,19 @@ def _without_saving(model: nn.Module) -> Iterator[None]:
             attributes["save_pretrained"] = before
 
 
-def _saves_adapters(model: nn.Module) -> bool:
+def _group(model: nn.Module) -> Any:
+    return whole_group(model) if is_parallel(model) else None
+
+
+def _has_adapters(model: nn.Module) -> bool:
     """A plain module is saved whole, adapters included, as the trainer does by itself."""
     adapted = any(isinstance(module, LowRankAdapter) for module in model.modules())
-    return adapted and hasattr(type(model), "save_pretrained")
+    return has_peft_adapter(model) or (adapted and hasattr(type(model), "save_pretrained"))
+
+
+def _resumes_alone(model: nn.Module) -> bool:
+    """Whether the model has adapters that the trainer cannot load, as it does a ``PeftModel``'s."""
+    return _has_adapters(model) and not is_peft_model(model)
 
 
 def _biases(model: nn.Module) -> dict[str, Tensor]:
@@ -200,6 +205,6 @@ def _biases(model: nn.Module) -> dict[str, Tensor]:
 
 def _own_state(model: nn.Module) -> dict[str, Tensor]:
     """What changes in training, and the trainer's own loading would miss."""
-    if not _saves_adapters(model):
+    if not _resumes_alone(model):
         return _biases(model)
     return {**_biases(model), **{n: p for n, p in model.named_parameters() if p.requires_grad}}

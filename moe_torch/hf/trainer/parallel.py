@@ -17,8 +17,8 @@ from moe_torch.distributed.gradients import clip_grad_norm_
 from moe_torch.distributed.mesh.agreement import together
 from moe_torch.distributed.mesh.sharding import layout_of, sharded_experts
 from moe_torch.distributed.mesh.sync import reshard
-from moe_torch.hf.adapters.wrappers import has_peft_adapter
 from moe_torch.hf.trainer import private_api
+from moe_torch.hf.wrappers import has_peft_adapter
 from moe_torch.layers.common.init import is_dtensor
 from moe_torch.layers.experts.lora import LowRankAdapter
 

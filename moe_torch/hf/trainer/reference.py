@@ -1,19 +1,21 @@
 """The other copies of the policy that TRL's trainers use: the reference, and vLLM's."""
 
-import copy
 from typing import Any
 
 from torch import nn
 
-from moe_torch.hf.adapters.wrappers import base_of, stock_name
 from moe_torch.hf.blocks import settings
 from moe_torch.hf.blocks.block import converted_blocks
+from moe_torch.hf.convert import replace_moe_layer
 from moe_torch.hf.trainer import private_api
 from moe_torch.hf.trainer.parallel import is_parallel
+from moe_torch.hf.wrappers import base_of, stock_name
 from moe_torch.layers.common.peft_wrappers import base_modules
 from moe_torch.layers.experts.lora import LowRankAdapter
-from moe_torch.layers.experts.mlp import MLPExperts
+from moe_torch.layers.experts.mlp import MLPExperts, find_experts
+from moe_torch.layers.experts.weights import hold
 from moe_torch.layers.router.policy import policy_of
+from moe_torch.ops.offload import Prefetcher
 
 
 def check(trainer: Any) -> None:
@@ -48,19 +50,18 @@ def match_packed_experts(trainer: Any) -> None:
         return  # The user has chosen another model.
     adapters = (m for m in model.modules() if isinstance(m, LowRankAdapter))
     is_used = vars(trainer.args).get("precompute_ref_log_probs")
-    if (
-        is_used
-        or is_parallel(model)
-        or any(a.pair(side)[1].any() for a in adapters for side in a.sizes)
-    ):
+    is_tuned = any(adapter.pair(side)[1].any() for adapter in adapters for side in adapter.sizes)
+    if is_used or is_tuned or is_parallel(model):
         raise ValueError(
-            "the trainer's reference model has dense experts, and the policy packed ones; load it "
-            "with moe_torch.hf.from_pretrained as the policy was, and pass it as ref_model=, or "
-            "where the trainer has no such argument, assign it to trainer.ref_model"
+            "the trainer's reference model has dense experts, and the policy packed ones. Pass "
+            "ref_model=, loaded as the policy was; or call replace_moe_layer, quantize_experts and "
+            "load_lora on trainer.ref_model"
         )
-    shared = {id(p): p for p in model.parameters() if not p.requires_grad}
-    twin = copy.deepcopy(model, shared).requires_grad_(False).eval()
-    trainer.ref_model = trainer.accelerator.prepare_model(twin, evaluation_mode=True)
+    found, prefetcher = find_experts(replace_moe_layer(reference)), Prefetcher()
+    for (path, theirs), ours in zip(found.items(), find_experts(model).values(), strict=True):
+        if ours.storage.is_packed:  # The two then share the memory.
+            stacks = [ours.storage.weight(ours, name) for name in ours.storage.names]
+            hold(theirs, stacks, path, prefetcher=prefetcher if ours.storage.is_offloaded else None)
 
 
 def _unknown_to_vllm(model: nn.Module) -> str | None:

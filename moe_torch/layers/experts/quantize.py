@@ -9,7 +9,7 @@ from moe_core import checks
 from moe_torch.formats import packed
 from moe_torch.formats.packed import FORMATS, Packed
 from moe_torch.formats.scratch import Scratch
-from moe_torch.layers import baseline
+from moe_torch.layers.common import baseline
 from moe_torch.layers.common.init import checked_factory
 from moe_torch.layers.experts.mlp import MLPExperts, find_experts
 from moe_torch.layers.experts.weights import hold

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_torch.formats.packed import Packed
+from moe_torch.layers.common.baseline import IS_MAPPED
 from moe_torch.layers.common.init import is_dtensor
 from moe_torch.layers.common.protocols import Dim, Sharding
 from moe_torch.layers.experts.factors import SIDES, Factors, adapted
@@ -155,6 +156,7 @@ class Storage:
         for name, side in zip(self.names, SIDES, strict=True):
             for key in self.keys(name) if self.is_frozen else ():
                 _freeze(getattr(experts, key), self.refusal("be trained", key))
+                vars(getattr(experts, key))[IS_MAPPED] = self.is_offloaded
             # PEFT sizes adapters by the dense weight's shape, which it reads by DeepSpeed's name.
             matrix = matrix_shape(experts, side)[:: -1 if experts.transposed else 1]
             vars(getattr(experts, name))["ds_shape"] = (experts.num_experts, *matrix)

@@ -89,7 +89,8 @@ def test_a_peft_model_gets_the_experts_adapters_of_a_folder_as_its_own(options, 
     before = {p for p in fresh.parameters() if p.requires_grad}
     assert_close(logits(load_lora(fresh, tmp_path).eval()), logits(model))
     after = {p for p in fresh.parameters() if p.requires_grad}
-    assert before < after and len(after) == 16
+    assert before < after
+    assert len(after) == 16
     fresh.save_pretrained(tmp_path)
     assert_close(logits(peft.PeftModel.from_pretrained(tiny(), tmp_path)), logits(model))
 

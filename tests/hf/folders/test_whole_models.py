@@ -115,7 +115,8 @@ def test_a_reward_model_gets_a_new_head_only_when_asked_and_keeps_it(tied, way, 
     _step(model, labels=torch.ones(3)).save_pretrained(tmp_path / "reward")
     # Stock transformers would round packed experts to bf16 as it expands them.
     for load in (hf.from_pretrained, *[kind.from_pretrained] * ("quantize" not in way)):
-        assert type(loaded := load(tmp_path / "reward")) is type(model)
+        loaded = load(tmp_path / "reward")
+        assert type(loaded) is type(model)
         assert_close(loaded(**inputs).logits, model(**inputs).logits)
     model = hf.from_pretrained(tmp_path / "language", auto_class=kind, num_labels=1, **way)
     hf.save_lora(

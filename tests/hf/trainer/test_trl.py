@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from moe_torch import add_lora, quantize_experts, record_routing
-from moe_torch.hf import attach, from_pretrained, replace_moe_layer
+from moe_torch.hf import attach, from_pretrained, load_lora, replace_moe_layer
 from tests.hf.folders.samples import small
 from tests.hf.models import assert_close, batch, save_with_tokenizer, tiny, transformers
 from tests.layers.toys import paired
@@ -147,7 +147,8 @@ def test_the_reference_model_has_the_policys_packed_experts(kind, key, idle, tmp
     tuned = from_pretrained(tmp_path / "whole" / "checkpoint-4")
     with pytest.raises(ValueError, match=r"dense experts.*ref_model="):
         attach(again := trainer_for(kind, tuned, folder, tmp_path / "again", max_steps=1))
-    again.ref_model = from_pretrained(tmp_path / "whole" / "checkpoint-4")
+    quantize_experts(replace_moe_layer(again.ref_model), "int4")
+    load_lora(again.ref_model, tmp_path / "whole" / "checkpoint-4")
     attach(again).train()
     assert logged(again, key)[0] == pytest.approx(idle, abs=1e-4)
 

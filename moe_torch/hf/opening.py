@@ -22,7 +22,7 @@ from moe_torch.hf.folders.files import CONFIG, SECTION, SECTION_VERSION, Files, 
 from moe_torch.hf.folders.reading import DTYPES, Reader
 from moe_torch.hf.folders.schemes import take_description
 from moe_torch.hf.folders.source import Snapshot, Source
-from moe_torch.layers import baseline
+from moe_torch.layers.common import baseline
 from moe_torch.layers.experts.lora import LowRankAdapter, Size, train_only_adapters
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token", "proxies")
@@ -75,7 +75,7 @@ class Opened:
         self._report: dict[str, Any] = {}
 
     def load_dense(self) -> Any:
-        """The converted model. transformers places and stacks all tensors, which we have checked."""
+        """The converted model. transformers stacks and places the tensors that we checked."""
         state = self._other_weights() | self.reader.expert_weights()
         load = type(self._skeleton).from_pretrained
         model = self._loaded(load, None, config=self._skeleton.config, state_dict=state)
@@ -137,12 +137,9 @@ class Opened:
 
         reader, kwargs, folder = self.reader, self._kwargs, self.reader.files.folder
         model.name_or_path = model.config.name_or_path = self._path
-        if (
-            kwargs.get("generation_config") is None
-            and (folder / "generation_config.json").is_file()
-        ):
-            if model.can_generate():
-                model.generation_config = GenerationConfig.from_pretrained(folder)
+        has_own = (folder / "generation_config.json").is_file() and model.can_generate()
+        if has_own and kwargs.get("generation_config") is None:
+            model.generation_config = GenerationConfig.from_pretrained(folder)
         is_part = type(model.config) is not type(self._config)
         Source(
             [Snapshot.of(reader.files, kwargs.get("variant"), kwargs.get("key_mapping"))],

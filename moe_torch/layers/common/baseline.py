@@ -1,4 +1,4 @@
-"""Telling which of a model's tensors have changed since it was loaded, as an adapter must hold those.
+"""Telling which tensors have changed since a model was loaded, as an adapter must hold those.
 
 Each module keeps a mark for each of its tensors, so the marks follow it into wrappers and copies.
 A tensor without a mark counts as changed.
@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from moe_torch import internals
 from moe_torch.layers.common.init import is_dtensor
 from moe_torch.layers.common.peft_wrappers import base_modules
-from moe_torch.layers.experts.mlp import MLPExperts
 
+# A parameter with this attribute lies in a file, all of which a checksum would read.
+IS_MAPPED = "_moe_torch_is_mapped"
 _MARKS, _VERSION = "_moe_torch_marks", "_moe_torch_version"
 _ROW_BYTES, _PIECE = 2**15, 2**22
 
@@ -32,7 +33,7 @@ def is_marked(model: nn.Module) -> bool:
 def mark(model: nn.Module) -> None:
     """Take the model as it is now for the base."""
     for _, module, _ in base_modules(model):
-        vars(module)[_MARKS] = {name: _mark(module, t) for name, t in saved_tensors(module).items()}
+        vars(module)[_MARKS] = {name: _mark(t) for name, t in saved_tensors(module).items()}
 
 
 def forget(model: nn.Module, key: str) -> None:
@@ -42,7 +43,7 @@ def forget(model: nn.Module, key: str) -> None:
 
 
 def changed(model: nn.Module) -> Iterator[tuple[str, nn.Module, Tensor]]:
-    """The name and the module of each tensor that trains or has changed. PEFT's own are left out."""
+    """Each tensor that trains or has changed, with its name and module, but for PEFT's own."""
     for path, module, is_wrapped in base_modules(model):
         for name, tensor in saved_tensors(module).items():
             if tensor.requires_grad or _differs(module, name, tensor, is_wrapped):
@@ -60,7 +61,7 @@ def suspend(model: nn.Module) -> Callable[[], None]:
     def resume() -> None:
         for module, names in lost.items():
             kept = {name: t for name, t in saved_tensors(module).items() if name not in names}
-            vars(module)[_MARKS] = {name: _mark(module, tensor) for name, tensor in kept.items()}
+            vars(module)[_MARKS] = {name: _mark(tensor) for name, tensor in kept.items()}
 
     return resume
 
@@ -91,12 +92,12 @@ def _differs(module: nn.Module, name: str, tensor: Tensor, is_wrapped: bool) -> 
     return is_written or not (is_narrowed or is_wrapped)
 
 
-def _mark(module: nn.Module, tensor: Tensor) -> _Mark:
+def _mark(tensor: Tensor) -> _Mark:
     local = _local(tensor)
     _note_version(tensor)
-    # A checksum of offloaded experts would read their whole file.
-    is_away = local.is_meta or (isinstance(module, MLPExperts) and module.storage.is_offloaded)
-    checksum = None if is_away else _checksum(local, local.dtype)
+    checksum = (
+        None if local.is_meta or vars(tensor).get(IS_MAPPED) else _checksum(local, local.dtype)
+    )
     return _Mark(checksum, local.dtype, tuple(local.shape))
 
 
