@@ -45,7 +45,7 @@ CHANGES = st.sampled_from(
         ("merge", True),
     ]
 )
-CALLS = st.sampled_from(["save_pretrained", "method", "save_lora", "fitting", "fitting"])
+CALLS = st.sampled_from(["save_pretrained", "method", "save_lora", "trainer", "fitting", "fitting"])
 FAULTS = st.none() | st.tuples(st.sampled_from(disk.KINDS), st.integers(0, 30))
 
 
@@ -174,11 +174,17 @@ class Histories(RuleBasedStateMachine):
     def save(self, call, folder, mismatch, shards, fault):
         model, old = self.model.eval(), self.folders.get(folder)
         has_ours = any(".adapter." in name for name, _ in model.named_parameters())
-        if call == "fitting":
+        if call == "fitting" or (call == "trainer" and self.is_shared):
             call = "save_lora" if has_ours else "method"
         is_adapter = call == "save_lora" or (call == "method" and self.is_peft)
         options = {"allow_stock_mismatch": mismatch}
-        if not is_adapter:
+        if call == "trainer":
+            is_adapter = has_ours or self.is_peft
+            arguments = transformers.TrainingArguments(
+                self.home / "run", use_cpu=True, report_to=[]
+            )
+            trainer = transformers.Trainer(model, arguments)
+        elif not is_adapter:
             options["max_shard_size"] = "30KB" if shards else "1GB"
         elif self.is_shared and call == "method":  # This save of PEFT's is no collective.
             options["is_main_process"], call = (
@@ -201,6 +207,8 @@ class Histories(RuleBasedStateMachine):
             with disk.failing(*fault) if fault else nullcontext():
                 if call == "method":
                     model.save_pretrained(folder, **options)
+                elif call == "trainer":
+                    hf.attach(trainer).save_model(folder, **options)
                 else:
                     getattr(hf, call)(model, folder, **options)
         except (ValueError, TypeError):

@@ -1,11 +1,13 @@
 """Real models, which are downloaded: ``make test-pretrained``."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
 
-from moe_torch.hf import register, replace_moe_layer, upcycle
+from moe_torch.hf import from_pretrained, register, replace_moe_layer, upcycle
+from tests.hf.folders.samples import stored
 from tests.hf.models import transformers
 
 pytestmark = pytest.mark.pretrained
@@ -61,3 +63,13 @@ def test_upcycled_smollm_keeps_its_logits_also_in_stock_transformers(tmp_path):
     sparse.save_pretrained(tmp_path)
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert_same(behaviour(loaded, inputs), expected)
+
+
+def test_granite_is_saved_as_it_was_loaded(tmp_path):
+    from huggingface_hub import snapshot_download
+
+    from_pretrained(GRANITE).save_pretrained(tmp_path)
+    source = Path(snapshot_download(GRANITE, allow_patterns=["model*.safetensors*"]))
+    torch.testing.assert_close(stored(tmp_path), stored(source), rtol=0, atol=0)
+    tokenizers = [transformers.AutoTokenizer.from_pretrained(each) for each in (tmp_path, GRANITE)]
+    assert tokenizers[0].chat_template == tokenizers[1].chat_template is not None

@@ -12,7 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from moe_torch import add_lora, dequantize_experts, hf, merge_lora
+from moe_torch import add_lora, dequantize_experts, hf, merge_lora, quantize_experts
 from moe_torch.layers.experts.mlp import find_experts
 from tests.hf.folders import samples
 from tests.hf.folders.samples import edit, logits, small, stock, stored
@@ -178,8 +178,43 @@ def test_gptq_that_we_cannot_hold_is_refused_whatever_its_config_says(leaf, mess
         hf.from_pretrained(source)
 
 
-def test_a_quantised_folder_without_its_description_is_refused(tmp_path):
-    publish(tmp_path, "ModelOpt FP8 apart")
-    (tmp_path / "hf_quant_config.json").unlink()
-    with pytest.raises(ValueError, match=r"does not say how.*hf_quant_config\.json"):
+def test_a_quantised_folder_needs_its_description(tmp_path):
+    twin = publish(tmp_path, "ModelOpt FP8 apart")
+    aside = (tmp_path / "hf_quant_config.json").rename(tmp_path / "aside")
+    with pytest.raises(ValueError, match=r"does not say how; put back.*hf_quant_config\.json"):
         hf.from_pretrained(tmp_path)
+    aside.rename(tmp_path / "hf_quant_config.json")
+    assert_close(logits(hf.from_pretrained(tmp_path)), logits(twin))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"quant_method": "awq"},
+        {"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"},
+        GPTQ | {"sym": False},
+        GPTQ | {"bits": 3},
+    ],
+    ids=str,
+)
+def test_the_advice_for_a_scheme_that_we_cannot_hold_works(config, tmp_path):
+    twin = publish(tmp_path / "refused", "GPTQ int4")
+    edit(tmp_path / "refused", quantization_config=config)
+    with pytest.raises(
+        ValueError, match="load the 16-bit model that it was made from, with quantize="
+    ):
+        hf.from_pretrained(tmp_path / "refused")
+    twin.save_pretrained(tmp_path / "wide")
+    model = hf.from_pretrained(tmp_path / "wide", quantize="int8")
+    assert_close(logits(model), logits(quantize_experts(hf.replace_moe_layer(twin), "int8")))
+
+
+def test_both_ways_out_of_an_export_that_stock_transformers_cannot_read_work(tmp_path):
+    publish(tmp_path / "in", "ModelOpt NVFP4")
+    model = hf.from_pretrained(tmp_path / "in")
+    with pytest.raises(ValueError, match=r"dequantize_experts.*allow_stock_mismatch"):
+        model.save_pretrained(tmp_path / "out")
+    model.save_pretrained(tmp_path / "out", allow_stock_mismatch=True)
+    assert_close(logits(hf.from_pretrained(tmp_path / "out")), logits(model))
+    dequantize_experts(model).save_pretrained(tmp_path / "out")
+    assert_close(logits(stock(tmp_path / "out")), logits(model))

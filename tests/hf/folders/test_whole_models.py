@@ -73,7 +73,7 @@ def test_a_layer_that_the_class_does_not_use_is_never_read_and_is_carried(way, t
     model = hf.from_pretrained(source, **way)
     model.save_pretrained(tmp_path / "first")
     expected = {key: t.clone() for key, t in stored(source).items() if ".layers.2." in key}
-    shutil.rmtree(source)
+    copy = source.rename(tmp_path / "moved")
     model.save_pretrained(tmp_path / "second")  # The first export stands in for the source.
     found = {key: t for key, t in stored(tmp_path / "second").items() if ".layers.2." in key}
     torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
@@ -82,6 +82,10 @@ def test_a_layer_that_the_class_does_not_use_is_never_read_and_is_carried(way, t
     with pytest.raises(ValueError, match=r"is gone or has changed.*layers\.2"):
         model.save_pretrained(tmp_path / "third")
     assert not (tmp_path / "third").exists()
+    again = hf.from_pretrained(copy, quantize=way.get("quantize"))
+    again.load_state_dict(model.state_dict())
+    again.save_pretrained(tmp_path / "third")
+    assert stored(tmp_path / "third").keys() >= expected.keys()
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe", "qwen3_vl_moe"])
@@ -234,3 +238,11 @@ def test_a_quantised_file_is_not_copied_into_expanded_weights(tmp_path):
     samples.block_fp8(tmp_path)
     with pytest.raises(ValueError, match=r"quantised, and the model holds it expanded.*attach"):
         hf.from_pretrained(tmp_path).load_state_dict(stored(tmp_path), strict=False)
+
+
+def test_the_advice_for_pickled_weights_works(tmp_path):
+    (model := small()).config.save_pretrained(tmp_path)
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    with pytest.raises(ValueError, match="load it with transformers and call replace_moe_layer"):
+        hf.from_pretrained(tmp_path)
+    assert_close(logits(hf.replace_moe_layer(stock(tmp_path))), logits(model))
