@@ -111,7 +111,7 @@ def write_lora(
         if writes:
             _check_folder(path)
             with publishing.staging(path) as folder:
-                files.write_tensors(folder / files.ADAPTER_WEIGHTS, tensors, **metadata)
+                files.write_tensors(folder / files.ADAPTER_WEIGHTS, tensors, metadata)
                 files.write_json(folder / files.ADAPTER_CONFIG, config)
                 publishing.publish(folder, _STALE)
 
@@ -178,7 +178,7 @@ def _write_peft(
         save(model, folder, **options)
         for file in list(folder.rglob(files.ADAPTER_WEIGHTS)) if extra or metadata else ():
             tensors, _ = files.read_tensors(file)
-            files.write_tensors(draft := file.with_suffix(".draft"), extra | tensors, **metadata)
+            files.write_tensors(draft := file.with_suffix(".draft"), extra | tensors, metadata)
             del tensors
             draft.replace(file)
         # With only adapters of other names, the folder's own stays.

@@ -134,8 +134,10 @@ def write_json(file: Path, content: Any) -> None:
     file.write_text(text + "\n", encoding="utf-8")
 
 
-def write_tensors(file: Path, tensors: Mapping[str, Tensor], **metadata: str) -> None:
-    """Write a safetensors file into a staging folder."""
+def write_tensors(
+    file: Path, tensors: Mapping[str, Tensor], own: Mapping[str, str] | None = None
+) -> None:
+    """Write a safetensors file into a staging folder. Our ``own`` metadata gets a version."""
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
@@ -147,7 +149,11 @@ def write_tensors(file: Path, tensors: Mapping[str, Tensor], **metadata: str) ->
         dense[key] = tensor.clone() if tensor.data_ptr() in starts else tensor
         starts.add(tensor.data_ptr())
     try:
-        save_file(dense, file, {"format": "pt", _VERSION_KEY: str(_VERSION), **metadata})
+        save_file(
+            dense,
+            file,
+            {"format": "pt"} | ({} if own is None else {_VERSION_KEY: str(_VERSION), **own}),
+        )
     except SafetensorError as error:
         raise OSError(f"could not write {file}: {error}") from error
 

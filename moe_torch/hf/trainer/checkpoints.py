@@ -75,7 +75,7 @@ class Checkpoints:
             inner(output_dir, _internal_call=_internal_call)
         if arguments.should_save and (state := _biases(model) if sharded else _own_state(model)):
             with publishing.staging(folder) as staged:
-                files.write_tensors(staged / _STATE, state)
+                files.write_tensors(staged / _STATE, state, {})
                 publishing.publish(staged, ())
 
     def _export(self, folder: Path, resumes: bool, mismatch: bool) -> None:

@@ -138,7 +138,12 @@ def _rounded(weight: Tensor, stack: Packed, expert: int, rescale: bool) -> Matri
 def _packed_again(p: Projection, rescale: bool) -> Tensor | Packed:
     if not isinstance(stack := p.data, Packed) or p.lora_a is None:
         return stack
-    matrices = (_rounded(w, stack, e, rescale) for e, (_, w) in enumerate(_weights(stack, p)))
+    matrices = (
+        _rounded(after, stack, e, rescale)
+        if rescale or not torch.equal(before, after)
+        else stack.matrix(e)
+        for e, (before, after) in enumerate(_weights(stack, p))
+    )
     return packed.stack(matrices, stack.shape[0], stack.format)
 
 

@@ -16,7 +16,7 @@ from moe_torch import (
     update_bias,
     with_aux_loss,
 )
-from moe_torch.hf import replace_moe_layer
+from moe_torch.hf import from_pretrained, replace_moe_layer
 from moe_torch.training.gates import find_biases, find_gates
 from tests.hf.discovery import FOUND, build, randomized, tiny_config, uses_experts_interface
 from tests.hf.models import assert_close, batch, gradients, transformers
@@ -84,6 +84,8 @@ def test_logits_gradients_and_files_are_the_stock_models(family, tmp_path):
     assert_close(outputs[0].hidden_states, outputs[1].hidden_states)
     assert_close(gradients(ours), gradients(stock))
     assert files[0] == files[1]
+    loaded = from_pretrained(tmp_path / "stock")
+    assert_close(run(loaded).logits, run(stock.eval()).logits)
     if family == "exaone_moe" and transformers.__version__.startswith("5.17."):
         return  # There it gives the block's output as the router's logits.
     inputs = {"input_ids": batch()["input_ids"], "use_cache": False, "output_router_logits": True}

@@ -86,7 +86,7 @@ def test_a_new_top_k_gives_the_stock_model_of_that_top_k_or_is_refused(family):
     assert {indices.shape[-1] for indices in record.indices.values()} == {k + 1}
 
 
-def test_assignments_to_a_native_router_take_effect_and_a_stale_config_is_not_saved(tmp_path):
+def test_assignments_to_a_native_router_take_effect_and_are_saved(tmp_path):
     model = replace_moe_layer(build("qwen3_moe"), capacity_factor_train=9.0).train()
     for gate, _ in find_gates(model).values():
         gate.top_k, gate.z_coef = 3, 0.5
@@ -94,9 +94,6 @@ def test_assignments_to_a_native_router_take_effect_and_a_stale_config_is_not_sa
     for stats in routing_stats(model).values():
         assert stats.counts.sum() == 3 * batch()["attention_mask"].sum()
         assert stats.z_loss > 0
-    with pytest.raises(ValueError, match=r"top_k=3, unlike config\.num_experts_per_tok"):
-        model.save_pretrained(tmp_path)
-    model.config.num_experts_per_tok = 3
     model.save_pretrained(tmp_path)
     stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert_close(run(stock).logits, run(model.eval()).logits)

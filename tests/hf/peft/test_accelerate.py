@@ -6,6 +6,7 @@ import warnings
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 from moe_torch import Muon, merge_lora
@@ -136,8 +137,8 @@ def test_saving_loading_and_merging_stay_pefts(convert, tmp_path):
     ours, theirs = pair(convert)
     for name, model in (("ours", ours), ("theirs", theirs)):
         model.save_pretrained(tmp_path / name)
-    files = [(tmp_path / n / "adapter_model.safetensors").read_bytes() for n in ("ours", "theirs")]
-    assert files[0] == files[1]
+    files = [(tmp_path / n / "adapter_model.safetensors") for n in ("ours", "theirs")]
+    torch.testing.assert_close(*map(load_file, files), rtol=0, atol=0)
     expected = logits(theirs)
     ours.load_adapter(tmp_path / "theirs", "loaded")
     ours.set_adapter("loaded")
@@ -207,9 +208,15 @@ def test_muon_orthogonalises_each_experts_factors_apart():
         name: p for name, p in model.named_parameters() if "experts" in name and "lora_" in name
     }
     model(**batch()).loss.backward()
-    # A has a block of rows for each expert, and B every so many columns.
-    cuts = {"lora_A": lambda t: t.chunk(5), "lora_B": lambda t: t.unflatten(1, (-1, 5)).unbind(2)}
-    parts = [cut for name in stacks for key, cut in cuts.items() if key in name]
+
+    def cut_of(name, stack):
+        """A has a band of rows for each expert, and B every fifth column. Gate and up are apart."""
+        if "lora_A" in name:
+            return lambda t: t.chunk(5)
+        halves = len(stack) // 12 if "base_layer" in name else 1
+        return lambda t: [h for b in t.unflatten(1, (-1, 5)).unbind(2) for h in b.chunk(halves)]
+
+    parts = [cut_of(name, stack) for name, stack in stacks.items()]
     apart = []
     for cut, stack in zip(parts, stacks.values(), strict=True):
         for values, gradient in zip(cut(stack.detach()), cut(stack.grad), strict=True):

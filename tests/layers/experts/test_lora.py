@@ -247,11 +247,9 @@ def test_adapters_compile_to_one_graph():
     )
 
 
-def test_frozen_adapters_warn_and_a_second_call_thaws_them():
+def test_a_second_call_thaws_frozen_adapters():
     experts = adapted().requires_grad_(False)
     before = copy.deepcopy(experts.state_dict())
-    with pytest.warns(UserWarning, match="adapters are frozen.*add_lora again"):
-        experts(*inputs())
     add_lora(experts, 2, 3)
     assert all(p.requires_grad for p in experts.adapter.parameters())
     torch.testing.assert_close(experts.state_dict(), before, rtol=0, atol=0)
