@@ -16,7 +16,7 @@ from moe_torch.hf.folders.stacked_copy import mapped_layers
 from moe_torch.hf.opening import Opened, find
 from moe_torch.hf.peft.accelerate import accelerate_experts
 from moe_torch.layers.experts.mlp import find_experts
-from moe_torch.layers.experts.quantize import dequantize_experts
+from moe_torch.layers.experts.quantize import dequantize_experts, pack_experts
 from moe_torch.layers.experts.weights import hold
 from moe_torch.ops.offload import Prefetcher
 
@@ -184,15 +184,16 @@ def _finish(model: Any, opened: Opened, adapter: Path | None) -> Any:
     if adapter is None:  # An adapter's folder holds the base's own adapters too, or their update.
         opened.add_adapters(model)
     opened.finish(model)
-    return opened.result(
-        model if adapter is None else _adapted(model, adapter, bool(opened.scheme))
-    )
+    return opened.result(model if adapter is None else _adapted(model, adapter, opened))
 
 
-def _adapted(model: Any, folder: Path, is_quantized: bool) -> Any:
+def _adapted(model: Any, folder: Path, opened: Opened) -> Any:
     config, record = layout.read_config(folder), _adapters_record(folder)
-    if record["is_expanded"] and is_quantized:
-        dequantize_experts(model)
+    for experts, format in zip(find_experts(model).values(), record["formats"], strict=False):
+        if format is None and experts.storage.is_packed and opened.quantize is None:
+            dequantize_experts(experts)
+        elif format is not None and not experts.storage.is_packed:
+            pack_experts(experts, format)
     if record["vocabulary"] not in (None, len(model.get_input_embeddings().weight)):
         model.resize_token_embeddings(record["vocabulary"], mean_resizing=False)
     others = ("target_modules", "modules_to_save", "trainable_token_indices")

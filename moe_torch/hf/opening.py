@@ -24,6 +24,7 @@ from moe_torch.hf.folders.schemes import take_description
 from moe_torch.hf.folders.source import Snapshot, Source
 from moe_torch.layers.common import baseline
 from moe_torch.layers.experts.lora import LowRankAdapter, Size, train_only_adapters
+from moe_torch.layers.experts.mlp import find_experts
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token", "proxies")
 _CODE_OPTIONS = ("trust_remote_code", "code_revision")
@@ -152,6 +153,9 @@ class Opened:
         if self.scheme is not None:
             model.register_load_state_dict_pre_hook(_refuse_quantized_values)
         changes.mark(model, is_stored=True)
+        for path, experts in find_experts(model).items() if self.quantize else ():
+            if reader.stack(f"{path}.down_proj").scheme is None:
+                baseline.note_packed(experts)
         for key in self._drawn():
             baseline.forget(model, key)
 

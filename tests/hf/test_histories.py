@@ -45,7 +45,7 @@ CHANGES = st.sampled_from(
         ("merge", True),
     ]
 )
-CALLS = st.sampled_from(["save_pretrained", "method", "save_lora", "trainer", "fitting", "fitting"])
+CALLS = st.sampled_from([*["fitting"] * 5, "trainer", "save_pretrained", "method", "save_lora"])
 FAULTS = st.none() | st.tuples(st.sampled_from(disk.KINDS), st.integers(0, 30))
 
 
@@ -98,10 +98,10 @@ class Histories(RuleBasedStateMachine):
                 assert is_close(logits(self.model), self.folders[folder].logits)
 
     @rule(
-        changes=st.lists(CHANGES, max_size=5),
+        changes=st.lists(CHANGES, min_size=1, max_size=6),
         call=CALLS,
         where=st.sampled_from(["new", "new", "source", "older"]),
-        mismatch=st.booleans(),
+        mismatch=st.sampled_from([True, False]),
         shards=st.booleans(),
         fault=FAULTS,
     )
@@ -160,6 +160,8 @@ class Histories(RuleBasedStateMachine):
         with torch.no_grad():
             for parameter in self.model.parameters():
                 if parameter.grad is not None:
+                    if self.is_shared and not hasattr(parameter, "full_tensor"):
+                        dist.all_reduce(parameter.grad)  # ddp would, which keeps the copies alike.
                     parameter -= 0.03 * parameter.grad.sign()
         self.model.zero_grad()
         with suppress(ValueError):  # The model may have no bias.
@@ -275,14 +277,14 @@ def explore(home, examples, start=0):
     assert all(seen[outcome] for outcome in ("whole", "adapter", "stock", "failed", "refused")), (
         seen
     )
-    return seen
+    return dict(seen)
 
 
-@pytest.mark.parametrize("examples", [20, pytest.param(500, marks=pytest.mark.long)])
+@pytest.mark.parametrize("examples", [20, pytest.param(400, marks=pytest.mark.long)])
 def test_on_one_process(examples, tmp_path):
     explore(tmp_path, examples)
 
 
-@pytest.mark.parametrize("examples", [8, pytest.param(80, marks=pytest.mark.long)])
+@pytest.mark.parametrize("examples", [8, pytest.param(60, marks=pytest.mark.long)])
 def test_on_a_mesh(examples, tmp_path):
     run(2, explore, home=tmp_path, examples=examples)

@@ -81,20 +81,16 @@ def metadata(model: Any, allow_stock_mismatch: bool) -> dict[str, str]:
         settings.check_stock_routing(routers)
     vocabulary = None
     options = {} if source is None else dict(source.options)
-    formats = {
-        packing.format if (packing := next(iter(m.storage.packings.values()), None)) else None
-        for m in model.modules()
-        if isinstance(m, MLPExperts)
-    }
+    formats = [block._stacked.storage.format for block in blocks.values()]
     if blocks and hasattr(type(model), "base_model_prefix"):
         vocabulary = len(variants(model.get_input_embeddings())[0].weight)  # type: ignore[arg-type]
         options["dtype"] = str(model.dtype).removeprefix("torch.")
-        options["quantize"] = next(iter(formats)) if len(formats) == 1 else None
+        options["quantize"] = formats[0] if len(set(formats)) == 1 else None
     content = {
         "routers": list(routers.values()) if any(routers.values()) else [],
         "options": options,
         "vocabulary": vocabulary,
-        "is_expanded": formats == {None},
+        "formats": formats,
     }
     return {_KEY: json.dumps(content)} if blocks else {}
 
@@ -102,7 +98,7 @@ def metadata(model: Any, allow_stock_mismatch: bool) -> dict[str, str]:
 def read_metadata(stored: Mapping[str, str]) -> dict[str, Any]:
     """What ``metadata`` wrote. Other writers' files have none of it."""
     content: dict[str, Any] = json.loads(stored.get(_KEY, "{}"))
-    return {"routers": [], "options": {}, "vocabulary": None, "is_expanded": False} | content
+    return {"routers": [], "options": {}, "vocabulary": None, "formats": []} | content
 
 
 def take_tensors(

@@ -32,7 +32,7 @@ def watch(model: nn.Module) -> None:
     if not baseline.is_marked(model):
         changes.mark(base_of(model), is_stored=False)
     if is_peft_model(model):
-        vars(model)["save_pretrained"] = _GuardedSave(model)
+        _guard(model, model.base_model)
 
 
 @functools.cache
@@ -45,6 +45,13 @@ def check_no_peft(model: nn.Module) -> None:
         raise ValueError(
             f"model has PEFT's adapters, and PEFT would miss those of add_lora; {_USE_PEFT}"
         )
+
+
+def _guard(model: nn.Module, tuner: Any) -> None:
+    from moe_torch.hf.peft import peft_internals
+
+    vars(model)["save_pretrained"] = _GuardedSave(model)
+    peft_internals.check_merges_first(tuner)
 
 
 class _GuardedSave:
@@ -89,4 +96,4 @@ def _on_registration(module: nn.Module, name: str, child: nn.Module | None) -> N
         if not baseline.is_marked(child):
             changes.mark(child, is_stored=False)
         if is_peft_model(module):
-            vars(module)["save_pretrained"] = _GuardedSave(module)
+            _guard(module, child)

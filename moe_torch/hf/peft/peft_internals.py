@@ -6,6 +6,7 @@
 import copy
 import re
 import warnings
+from functools import partial
 from typing import Any
 
 import peft
@@ -57,12 +58,9 @@ class ParamWrapper(lora.ParamWrapper):
         """PEFT writes its update into the weight."""
         experts = self.get_base_layer()
         if isinstance(experts, MLPExperts) and experts.storage.needs_factors:
-            experts.storage.check_in_memory("take an adapter's update")
-            experts.storage.check_whole(
-                experts, self.parameter_name, "load it on one process, and merge there"
-            )
+            _check_can_merge(self)
             warnings.warn(f"{EXPANDED}; quantize_experts packs them again", stacklevel=1)
-            resume = baseline.suspend(experts)
+            resume = baseline.suspend_for_packing(experts)
             expand(experts)
             resume()
 
@@ -161,6 +159,27 @@ def accelerate(layer: Any) -> bool:
 
 def can_accelerate(layer: Any) -> bool:
     return type(layer) in (lora.ParamWrapper, ParamWrapper)
+
+
+def check_merges_first(tuner: nn.Module) -> None:
+    """PEFT merges layer by layer, so a refusal by the experts would leave the model half merged."""
+    for name in ("merge_and_unload", "merge_adapter") if isinstance(tuner, BaseTuner) else ():
+        vars(tuner)[name] = partial(_checked_merge, tuner, name)
+
+
+def _checked_merge(tuner: nn.Module, name: str, *args: Any, **kwargs: Any) -> Any:
+    for layer in tuner.modules():
+        if isinstance(layer, ParamWrapper):
+            _check_can_merge(layer)
+    return getattr(type(tuner), name)(tuner, *args, **kwargs)
+
+
+def _check_can_merge(layer: ParamWrapper) -> None:
+    if isinstance(experts := layer.get_base_layer(), MLPExperts) and experts.storage.needs_factors:
+        experts.storage.check_in_memory("take an adapter's update")
+        experts.storage.check_whole(
+            experts, layer.parameter_name, "load it on one process, and merge there"
+        )
 
 
 def follow_offloaded(layer: Any) -> None:

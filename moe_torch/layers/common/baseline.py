@@ -16,7 +16,7 @@ from moe_torch.layers.common.peft_wrappers import base_modules
 
 # A parameter with this attribute lies in a file, all of which a checksum would read.
 IS_MAPPED = "_moe_torch_is_mapped"
-_MARKS, _VERSION = "_moe_torch_marks", "_moe_torch_version"
+_MARKS, _VERSION, _REPACKED = "_moe_torch_marks", "_moe_torch_version", "_moe_torch_repacked"
 _ROW_BYTES, _PIECE = 2**15, 2**22
 
 
@@ -34,6 +34,7 @@ def mark(model: nn.Module) -> None:
     """Take the model as it is now for the base."""
     for _, module, _ in base_modules(model):
         vars(module)[_MARKS] = {name: _mark(t) for name, t in saved_tensors(module).items()}
+        vars(module).pop(_REPACKED, None)
 
 
 def forget(model: nn.Module, key: str) -> None:
@@ -64,6 +65,19 @@ def suspend(model: nn.Module) -> Callable[[], None]:
             vars(module)[_MARKS] = {name: _mark(tensor) for name, tensor in kept.items()}
 
     return resume
+
+
+def suspend_for_packing(experts: nn.Module) -> Callable[[], None]:
+    """``suspend``, for packing or expanding. A loader can repeat one such step, but not two."""
+    if vars(experts).get(_REPACKED):
+        return lambda: None
+    note_packed(experts)
+    return suspend(experts)
+
+
+def note_packed(experts: nn.Module) -> None:
+    """Note that these experts are no longer in the form that the base stores them in."""
+    vars(experts)[_REPACKED] = True
 
 
 def settle(wrapped: nn.Module) -> None:

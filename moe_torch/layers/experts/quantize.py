@@ -25,7 +25,7 @@ def pack_experts(model: nn.Module, format: str) -> None:
     checks.check_option("format", format, tuple(FORMATS))
     found = {n: e for n, e in find_experts(model).items() if _needs_packing(n, e, format)}
     for path, experts in found.items():
-        resume = baseline.suspend(experts)
+        resume = baseline.suspend_for_packing(experts)
         hold(experts, [pack_stack(dense, format) for dense in _dense_stacks(experts)], path)
         resume()
 
@@ -60,7 +60,7 @@ def dequantize_experts(model: Model, dtype: torch.dtype | None = None) -> Model:
         )
         experts.storage.check_in_memory("be expanded")
     for experts in found.values():
-        resume = baseline.suspend(experts)
+        resume = baseline.suspend_for_packing(experts)
         expand(experts, dtype)
         resume()
     return model

@@ -77,6 +77,11 @@ class Storage:
         return bool(self.packings)
 
     @property
+    def format(self) -> str | None:
+        """Of the second projection, if it is packed."""
+        return self.packings[self.names[1]].format if self.packings else None
+
+    @property
     def is_offloaded(self) -> bool:
         return self.prefetcher is not None
 

@@ -107,16 +107,13 @@ def _merge_and_unmerge(model):
         lambda model: add_lora(model.double(), 2, 4),
         lambda model: add_lora(model.bfloat16(), 2, 4),
         lambda model: add_lora(moe_torch.quantize_experts(model, "int8"), 2, 4),
-        lambda model: add_lora(
-            moe_torch.dequantize_experts(moe_torch.quantize_experts(model, "int8")), 2, 4
-        ),
         lambda model: copy.deepcopy(add_lora(model, 2, 4)),
         lambda model: peft.get_peft_model(
             model, _config(target_parameters=None, init_lora_weights="pissa")
         ),
         _merge_and_unmerge,
     ],
-    ids=["widened", "narrowed", "packed", "expanded", "copied", "PiSSA", "merged and unmerged"],
+    ids=["widened", "narrowed", "packed", "copied", "PiSSA", "merged and unmerged"],
 )
 def test_an_unchanged_base_stays_out_of_the_file(history, base, tmp_path):
     save(history(hf.from_pretrained(base)), tmp_path / "adapter")
@@ -189,6 +186,26 @@ def test_a_trained_weight_with_its_adapter_merged_in_is_refused(base, tmp_path):
         model.save_pretrained(tmp_path / "adapter")
     model.unmerge_adapter()
     model.save_pretrained(tmp_path / "adapter")
+    assert_close(logits(hf.from_pretrained(tmp_path / "adapter")), logits(model))
+
+
+@pytest.mark.parametrize("call", ["merge_and_unload", "merge_adapter"])
+def test_a_merge_that_the_experts_refuse_changes_no_other_layer(call, base):
+    pytest.importorskip("peft", minversion="0.22")
+    model = step(ADAPT["peft"](hf.from_pretrained(base, offload=True)))
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(ValueError, match="offloaded"):
+        getattr(model, call)()
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("way", ["packed and expanded", "loaded packed and expanded", "one layer"])
+def test_experts_come_back_with_the_rounding_that_they_had(way, base, tmp_path):
+    model = hf.from_pretrained(base, quantize="int4" if "loaded" in way else None)
+    moe_torch.quantize_experts(model.model.layers[1] if way == "one layer" else model, "int4")
+    if "expanded" in way:
+        moe_torch.dequantize_experts(model)
+    hf.save_lora(step(add_lora(model, 2, 4)), tmp_path / "adapter")
     assert_close(logits(hf.from_pretrained(tmp_path / "adapter")), logits(model))
 
 
