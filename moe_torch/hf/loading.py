@@ -11,9 +11,9 @@ from moe_core import checks
 from moe_torch.hf.adapters import changes, layout
 from moe_torch.hf.adapters.loading import load_lora
 from moe_torch.hf.blocks.settings import restore
-from moe_torch.hf.folders import files
+from moe_torch.hf.folders import files, keywords
 from moe_torch.hf.folders.stacked_copy import mapped_layers
-from moe_torch.hf.opening import Opened, find
+from moe_torch.hf.opening import Opened
 from moe_torch.hf.peft.accelerate import accelerate_experts
 from moe_torch.layers.experts.mlp import find_experts
 from moe_torch.layers.experts.quantize import dequantize_experts, pack_experts
@@ -150,9 +150,7 @@ def _checked_options(options: Any, offload: Any, kwargs: dict[str, Any]) -> Mapp
 
 def _open(path: str | os.PathLike[str], options: dict[str, Any]) -> tuple[Opened, Path | None]:
     """The model's folder, and that of the adapter if ``path`` has one."""
-    import transformers
-
-    folder = find(path, options)
+    folder = keywords.find(path, options)
     if not (folder / files.ADAPTER_CONFIG).is_file():
         return Opened(path, folder, options), None
     if files.holds_model(folder, options.get("variant")):
@@ -162,18 +160,11 @@ def _open(path: str | os.PathLike[str], options: dict[str, Any]) -> tuple[Opened
         raise ValueError(
             f"{folder} holds an adapter that names no base model; load the base, and call load_lora"
         )
-    recorded = _adapters_record(folder)["options"]
-    if (kind := recorded.pop("auto_class", None)) is not None and hasattr(transformers, kind):
-        recorded["auto_class"] = getattr(transformers, kind)
-    elif config.get("task_type") == "SEQ_CLS":
-        recorded["auto_class"] = transformers.AutoModelForSequenceClassification
-    given = {
-        k: v for k, v in options.items() if v is not None and k not in ("subfolder", "revision")
-    }
-    options = {"revision": config.get("revision")} | recorded | given
-    if "torch_dtype" in given and "dtype" not in given:
-        options.pop("dtype", None)
-    return Opened(base, find(base, options), options), folder
+    stated = {"revision": config.get("revision")}
+    if config.get("task_type") == "SEQ_CLS":
+        stated["auto_class"] = "AutoModelForSequenceClassification"
+    options = keywords.repeat(stated | _adapters_record(folder)["options"], options)
+    return Opened(base, keywords.find(base, options), options), folder
 
 
 def _adapters_record(folder: Path) -> dict[str, Any]:

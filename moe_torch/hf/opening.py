@@ -1,7 +1,6 @@
 """``Opened``: a model's folder, checked against the model that it is to be loaded into."""
 
 import copy
-import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,20 +16,16 @@ from moe_torch.hf.blocks import settings
 from moe_torch.hf.blocks.block import converted_blocks
 from moe_torch.hf.blocks.swap import convert_blocks
 from moe_torch.hf.convert import replace_moe_layer
+from moe_torch.hf.folders import keywords
 from moe_torch.hf.folders.classes import build_skeleton, named_class
-from moe_torch.hf.folders.files import CONFIG, SECTION, SECTION_VERSION, Files, find_folder
-from moe_torch.hf.folders.reading import DTYPES, Reader
+from moe_torch.hf.folders.files import CONFIG, SECTION, SECTION_VERSION, Files
+from moe_torch.hf.folders.reading import Reader
 from moe_torch.hf.folders.schemes import take_description
 from moe_torch.hf.folders.source import Snapshot, Source
 from moe_torch.layers.common import baseline
 from moe_torch.layers.experts.lora import LowRankAdapter, Size, train_only_adapters
 from moe_torch.layers.experts.mlp import find_experts
 
-_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token", "proxies")
-_CODE_OPTIONS = ("trust_remote_code", "code_revision")
-_FILE_OPTIONS = ("subfolder", "variant")
-# They choose another way to load.
-_REFUSED = ("gguf_file", "distributed_config", "tp_plan")
 _DISK = (
     "device_map leaves some weights on the disk or out of reach; pass offload=True, which keeps "
     "the experts in their files, and put the rest on devices"
@@ -53,20 +48,15 @@ class Opened:
         kwargs = dict(options)
         auto_class, self.quantize = kwargs.pop("auto_class", None), kwargs.pop("quantize", None)
         checks.check_option("quantize", self.quantize, (None, *FORMATS))
-        for name in (name for name in _REFUSED if kwargs.get(name) is not None):
-            raise ValueError(
-                f"{name} does not work here; leave it out, or load with transformers and call "
-                "replace_moe_layer"
-            )
+        keywords.check(kwargs)
         self._path, self._kwargs, self._is_chosen = os.fspath(path), kwargs, auto_class is not None
         files = Files(folder, kwargs.get("variant"))
-        self._config, self._options = _config(path, kwargs)
+        self._config, self._options = keywords.read_config(path, kwargs)
+        self._record = keywords.record(folder, kwargs, self._config)
         self._section = _section(self._config, files)
         self.scheme = take_description(self._config, folder).settings
-        self.dtype = _dtype(kwargs, self._config, files)
-        code = _some(
-            kwargs, (*_CODE_OPTIONS, *(_HUB_OPTIONS if "auto_map" in vars(self._config) else ()))
-        )
+        self.dtype = keywords.dtype_of(kwargs, self._config, files)
+        code = keywords.for_code(kwargs, self._config)
         self._skeleton = build_skeleton(copy.deepcopy(self._config), auto_class, self.dtype, code)
         convert_blocks(self._skeleton, {})
         self.reader = Reader(
@@ -148,7 +138,7 @@ class Opened:
             self.scheme is not None,
             len(model.get_input_embeddings().weight),
             self._config if is_part and reader.carried and named_class(self._config) else None,
-            self._recorded_options(model),
+            self._record | ({"auto_class": type(model).__name__} if self._is_chosen else {}),
         ).attach(model)
         if self.scheme is not None:
             model.register_load_state_dict_pre_hook(_refuse_quantized_values)
@@ -222,46 +212,6 @@ class Opened:
         if any(self._alphas):
             train_only_adapters(model)
 
-    def _recorded_options(self, model: nn.Module) -> dict[str, Any]:
-        """Those keywords that changed the model, and can be written down."""
-        chosen = (*_FILE_OPTIONS, "revision", "key_mapping", "ignore_mismatched_sizes")
-        known = (*_HUB_OPTIONS, *_CODE_OPTIONS, *self._options, "config", "dtype", "torch_dtype")
-        found = {k: v for k, v in self._kwargs.items() if k in chosen or k not in known}
-        found = {key: value for key, value in found.items() if _is_json(value)}
-        return found | ({"auto_class": type(model).__name__} if self._is_chosen else {})
-
-
-def find(path: str | os.PathLike[str], options: Mapping[str, Any]) -> Path:
-    """The folder that the keywords of ``from_pretrained`` choose."""
-    return find_folder(path, **_some(options, (*_HUB_OPTIONS, *_FILE_OPTIONS)))
-
-
-def _is_json(value: Any) -> bool:
-    try:
-        json.dumps(value)
-    except TypeError:
-        return False
-    return True
-
-
-def _some(options: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
-    return {name: options[name] for name in names if options.get(name) is not None}
-
-
-def _config(path: str | os.PathLike[str], kwargs: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The config with the keywords that change it, and the keywords that are left for loading."""
-    from transformers import AutoConfig, PreTrainedConfig
-
-    own = ("dtype", "torch_dtype", "variant", "quantization_config", *_REFUSED)
-    rest = {key: value for key, value in kwargs.items() if key not in own}
-    if isinstance(given := rest.pop("config", None), PreTrainedConfig):
-        config = copy.deepcopy(given)
-    else:
-        config, rest = AutoConfig.from_pretrained(given or path, return_unused_kwargs=True, **rest)
-    used = (*_HUB_OPTIONS, *_CODE_OPTIONS, "subfolder", "name_or_path", "use_safetensors")
-    rest = {key: value for key, value in rest.items() if key not in used}
-    return config, rest | _some(kwargs, ("quantization_config",))
-
 
 def _section(config: Any, files: Files) -> dict[str, Any]:
     section = {"version": 1, "routers": [], "lora_alpha": []} | vars(config).pop(SECTION, {})
@@ -271,19 +221,6 @@ def _section(config: Any, files: Files) -> dict[str, Any]:
             f"reads up to {SECTION_VERSION}; upgrade moe-torch"
         )
     return section  # type: ignore[no-any-return]
-
-
-def _dtype(kwargs: Mapping[str, Any], config: Any, files: Files) -> torch.dtype:
-    given = kwargs.get("dtype") or kwargs.get("torch_dtype") or "auto"
-    if given == "auto":
-        stored = (DTYPES[e.dtype] for e in files.entries.values() if e.dtype in DTYPES)
-        given = config.dtype or next(stored, torch.bfloat16)
-    dtype = getattr(torch, given, None) if isinstance(given, str) else given
-    if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize > 1):
-        raise TypeError(
-            f"dtype must be 'auto' or a floating-point type of 16 bits or more, got {given!r}"
-        )
-    return dtype
 
 
 def _refuse_quantized_values(

@@ -284,3 +284,21 @@ def _train_beside_adapters(folder):
 def test_an_adapter_holds_just_what_changed_of_a_sharded_base(tmp_path):
     small("granitemoe").save_pretrained(tmp_path / "in")
     run(4, _train_beside_adapters, folder=tmp_path)
+
+
+def _save_pefts_under_fsdp(folder):
+    import peft
+
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=2, target_modules=["o_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(hf.from_pretrained(folder / "in", mesh=mesh_of(ep=2)), config)
+    model.get_base_model().model.norm.requires_grad_().weight.data *= 2
+    md.fsdp(model).save_pretrained(folder / "out")
+    loaded = peft.PeftModel.from_pretrained(stock(folder / "in"), folder / "out")
+    assert_close(logits(loaded), logits(model.eval()))
+
+
+def test_pefts_own_save_gathers_what_fsdp_has_sharded(tmp_path):
+    pytest.importorskip("peft")
+    small().save_pretrained(tmp_path / "in")
+    run(2, _save_pefts_under_fsdp, folder=tmp_path)

@@ -92,7 +92,7 @@ def metadata(model: Any, allow_stock_mismatch: bool) -> dict[str, str]:
         "vocabulary": vocabulary,
         "formats": formats,
     }
-    return {_KEY: json.dumps(content)} if blocks else {}
+    return {_KEY: json.dumps(content, default=str)} if blocks else {}
 
 
 def read_metadata(stored: Mapping[str, str]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """``save_lora``, and PEFT's own saving with what has changed beside its adapters."""
 
+import operator
 import os
 import shutil
 from collections.abc import Mapping
@@ -56,57 +57,34 @@ def save_lora(
 
 
 def write_lora(
-    model: Any, path: Path, allow_stock_mismatch: bool, group: Any, writes: bool
+    model: Any, path: Path, allow_stock_mismatch: bool, group: Any, writes: bool, **options: Any
 ) -> None:
-    """``save_lora``. All ranks of the ``group`` gather, and learn of an error on any."""
+    """``save_lora``. All ranks of the ``group`` gather, and learn of an error on any.
+
+    The ``options`` are for PEFT's saving.
+    """
     from moe_torch.distributed.mesh.agreement import check_same, gather, together
     from moe_torch.distributed.mesh.sharding import folded_parameters
     from moe_torch.distributed.mesh.sync import state_of
 
     is_peft, base = isinstance(model, nn.Module) and has_peft_adapter(model), base_of(model)
-    adapted = {} if is_peft else find_adapters(model)
-    if not (adapted or is_peft):
+    if not (is_peft or find_adapters(model)):
         raise ValueError(f"model ({type(model).__name__}) has no expert adapters; see add_lora")
-    state = dict(state_of(model))
+    state, folded = dict(state_of(model)), folded_parameters(model)
     with together(group):
         names = list(changes.changed_tensors(base))
         metadata = changes.metadata(base, allow_stock_mismatch)
     check_same({"path": os.fspath(path)}, group)
-    folded = folded_parameters(model)
-    own = dict(base.named_parameters(remove_duplicate=False)) | dict(
-        base.named_buffers(remove_duplicate=False)
-    )
+    # A change can lie in another rank's part of a tensor.
     names = sorted({name for each in gather(names, group) for name in each})
-    changed = {name: whole(own[name], folded) for name in names}
+    changed = {name: whole(operator.attrgetter(name)(base), folded) for name in names}
     if is_peft:
-        # Of the base's own tensors, PEFT saves only embeddings and those that train.
-        frozen = {
-            t
-            for _, m, _ in base_modules(base)
-            if not _is_embedding(m, base)
-            for t in m.parameters(recurse=False)
-            if not t.requires_grad
-        }
-        state = {key: t if t in frozen else whole(t, folded) for key, t in state.items()}
+        skipped = _unsaved(base)
+        state = {key: t if t in skipped else whole(t, folded) for key, t in state.items()}
         with together(group):
-            _write_peft(model, path, changed, metadata, writes, {"state_dict": state})
+            _write_peft(model, path, changed, metadata, writes, options | {"state_dict": state})
         return
-    config = _config(model)
-    tensors: dict[str, Tensor] = {}
-    sizes: dict[str, Size] = {}
-    for name, (experts, adapter) in adapted.items():
-        pairs = {
-            side: [whole(factor, folded) for factor in adapter.pair(side)] for side in adapter.sizes
-        }
-        factors = {side: (adapter.sizes[side], a, b) for side, (a, b) in pairs.items()}
-        tensors |= layout.stored(name, experts, factors)
-        sizes |= layout.sizes_by_parameter(name, experts, factors)
-    layout.describe(config, sizes)
-    depths = {stock_name(name): len(adapter.sizes) for name, (_, adapter) in adapted.items()}
-    for name, tensor in changed.items():
-        module, _, leaf = stock_name(name).rpartition(".")
-        parts = [module, *["base_layer"] * depths.get(module, 0), leaf]
-        tensors[PREFIX + ".".join(filter(None, parts))] = tensor
+    config, tensors = _as_pefts(model, changed, folded)
     with together(group):
         if writes:
             _check_folder(path)
@@ -119,20 +97,31 @@ def write_lora(
 def save_peft(
     model: Any, path: str | os.PathLike[str], allow_stock_mismatch: bool, options: dict[str, Any]
 ) -> None:
-    """A model's own ``save_pretrained``, if it has PEFT's adapters. It is no collective."""
-    base = base_of(model)
-    given = options.get("state_dict") or {}
+    """A model's own ``save_pretrained``, if it has PEFT's adapters.
+
+    It is a collective only if those are sharded, as PEFT's own saving is.
+    """
+    base, writes = base_of(model), options.pop("is_main_process", True)
+    skipped = _unsaved(base)
     names = {t: key for key, t in model.state_dict(keep_vars=True).items()}
+    state = options.get("state_dict") or {key: t for t, key in names.items()}
+    if any(is_dtensor(state.get(key)) for t, key in names.items() if t not in skipped):
+        from moe_torch.distributed.mesh.sync import whole_group
+
+        group = whole_group(model)
+        writes = writes and (group is None or group.rank() == 0)
+        write_lora(model, Path(path), allow_stock_mismatch, group, writes, **options)
+        return
     changed = {
-        name: given.get(names.get(t), t) for name, t in changes.changed_tensors(base).items()
+        name: state.get(names.get(t), t) for name, t in changes.changed_tensors(base).items()
     }
     for name in (name for name, tensor in changed.items() if is_dtensor(tensor)):
         raise ValueError(
-            f"{stock_name(name)} trains beside the adapters, and is sharded; call "
+            f"{stock_name(name)} has changed beside the adapters, and is sharded; call "
             "moe_torch.hf.save_lora(model, path) on every rank"
         )
     metadata = changes.metadata(base, allow_stock_mismatch)
-    _write_peft(model, Path(path), changed, metadata, options.pop("is_main_process", True), options)
+    _write_peft(model, Path(path), changed, metadata, writes, options)
 
 
 def whole(tensor: Any, folded: Mapping[Tensor, int]) -> Tensor:
@@ -141,11 +130,43 @@ def whole(tensor: Any, folded: Mapping[Tensor, int]) -> Tensor:
     return values.flatten(folded[tensor], folded[tensor] + 1) if tensor in folded else values
 
 
-def _is_embedding(module: nn.Module, model: Any) -> bool:
-    if not is_transformers_model(model):
-        return False
-    ends = (model.get_input_embeddings(), model.get_output_embeddings())
-    return any(module in end.modules() for end in ends if end is not None)
+def _unsaved(base: Any) -> set[Tensor]:
+    """The base's parameters that PEFT never saves: those that are frozen, and of no embedding."""
+    ends = (
+        (base.get_input_embeddings(), base.get_output_embeddings())
+        if is_transformers_model(base)
+        else ()
+    )
+    saved = {parameter for end in ends if end is not None for parameter in end.parameters()}
+    own = {p for _, module, _ in base_modules(base) for p in module.parameters(recurse=False)}
+    return {parameter for parameter in own - saved if not parameter.requires_grad}
+
+
+def _as_pefts(
+    model: Any, changed: Mapping[str, Tensor], folded: Mapping[Tensor, int]
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The config and the tensors that PEFT would have for the adapters of ``add_lora``."""
+    tensors: dict[str, Tensor] = {}
+    sizes: dict[str, Size] = {}
+    depths = {}
+    for name, (experts, adapter) in find_adapters(model).items():
+        pairs = {side: [whole(t, folded) for t in adapter.pair(side)] for side in adapter.sizes}
+        factors = {side: (adapter.sizes[side], a, b) for side, (a, b) in pairs.items()}
+        tensors |= layout.stored(name, experts, factors)
+        sizes |= layout.sizes_by_parameter(name, experts, factors)
+        depths[stock_name(name)] = len(factors)
+    for name, tensor in changed.items():
+        module, _, leaf = stock_name(name).rpartition(".")
+        parts = [module, *["base_layer"] * depths.get(module, 0), leaf]
+        tensors[PREFIX + ".".join(filter(None, parts))] = tensor
+    config: dict[str, Any] = {
+        "peft_type": "LORA",
+        "target_modules": [],
+        "base_model_name_or_path": vars(model).get("name_or_path") or None,
+        "task_type": "CAUSAL_LM" if type(model).__name__.endswith("CausalLM") else None,
+    }
+    layout.describe(config, sizes)
+    return config, tensors
 
 
 def _write_peft(
@@ -189,16 +210,6 @@ def _write_peft(
             for name in (files.ADAPTER_WEIGHTS, _PICKLED)
         ]
         publishing.publish(folder, [*stale, *(_STALE if has_own else ())])
-
-
-def _config(model: Any) -> dict[str, Any]:
-    kind = type(model).__name__
-    return {
-        "peft_type": "LORA",
-        "target_modules": [],
-        "base_model_name_or_path": vars(model).get("name_or_path") or None,
-        "task_type": "CAUSAL_LM" if kind.endswith("CausalLM") else None,
-    }
 
 
 def _check_folder(path: Path) -> None:

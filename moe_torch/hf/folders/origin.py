@@ -47,7 +47,7 @@ class Origin:
         ):
             return False
         # One format has a global scale in both or in neither.
-        if ours.global_scale is not None and (ours.global_scale.cpu() != theirs.global_scale).any():
+        if ours.global_scale is not None and ours.global_scale.cpu().ne(theirs.global_scale).any():  # type: ignore[arg-type]
             return False
         return ours.scale.dtype == theirs.scale.dtype and torch.equal(
             ours.scale.cpu(), theirs.scale

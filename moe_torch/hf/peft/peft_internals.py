@@ -231,5 +231,5 @@ def merged_copy(layer: Any, memo: dict[int, Any]) -> nn.Module:
         else:
             if not (own.disable_adapters or own.merged):
                 own.merge()
-            own = internals.child(own, "base_layer")
+            own = internals.child(own, "base_layer")  # type: ignore[arg-type]
     return own  # type: ignore[no-any-return]

@@ -1,18 +1,19 @@
 """An adapter's folder holds all that changed beside the adapter, and nothing else of the base."""
 
 import copy
+import json
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import moe_torch
 from moe_torch import add_lora, hf
 from tests.hf.folders import samples
 from tests.hf.folders.samples import edit, logits, small, stock
-from tests.hf.models import assert_close, batch
+from tests.hf.models import assert_close, batch, transformers
 
 peft = pytest.importorskip("peft")
 
@@ -207,6 +208,21 @@ def test_experts_come_back_with_the_rounding_that_they_had(way, base, tmp_path):
         moe_torch.dequantize_experts(model)
     hf.save_lora(step(add_lora(model, 2, 4)), tmp_path / "adapter")
     assert_close(logits(hf.from_pretrained(tmp_path / "adapter")), logits(model))
+
+
+def test_an_adapter_repeats_a_given_config_and_cannot_ask_to_run_code(base, tmp_path):
+    config = transformers.AutoConfig.from_pretrained(base, rms_norm_eps=0.5)
+    hf.save_lora(
+        model := step(add_lora(hf.from_pretrained(base, config=config), 2, 4)),
+        out := tmp_path / "out",
+    )
+    assert_close(logits(hf.from_pretrained(out)), logits(model))
+    (base / "own.py").write_text("raise SystemExit('it ran')")
+    edit(base, auto_map={"AutoConfig": "own.C"})
+    file, asked = out / "adapter_model.safetensors", {"trust_remote_code": True}
+    record = json.dumps({"options": asked | {"config_overrides": {"rms_norm_eps": 0.5} | asked}})
+    save_file({k: t.clone() for k, t in load_file(file).items()}, file, {"moe_torch": record})
+    assert_close(logits(hf.from_pretrained(out)), logits(model))
 
 
 def test_changed_packed_experts_are_refused(base, tmp_path):
