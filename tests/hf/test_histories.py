@@ -188,12 +188,8 @@ class Histories(RuleBasedStateMachine):
             trainer = transformers.Trainer(model, arguments)
         elif not is_adapter:
             options["max_shard_size"] = "30KB" if shards else "1GB"
-        elif self.is_shared and call == "method":  # This save of PEFT's is no collective.
-            options["is_main_process"], call = (
-                self.is_first,
-                "method" if fault is None else "save_lora",
-            )
-            options = options if fault is None else {"allow_stock_mismatch": mismatch}
+        elif self.is_shared:  # PEFT's own method would tell only the first rank of a failure.
+            call = "save_lora"
         is_packed = any(p.dtype == torch.uint8 for p in model.parameters())
         base_is_stock = self.folders[self.source].is_stock and not is_packed
         new = Saved(
