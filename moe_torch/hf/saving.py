@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 from moe_torch.hf.adapters import changes
-from moe_torch.hf.adapters.guard import save_arguments
+from moe_torch.hf.adapters.guard import save_arguments, watch_peft
 from moe_torch.hf.adapters.saving import save_peft
 from moe_torch.hf.blocks.block import converted_blocks
 from moe_torch.hf.folders.files import CONFIG
@@ -135,6 +135,10 @@ class GuardedSave:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        watch_peft()  # Another process, which has converted nothing, can unpickle the model.
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         path, options = save_arguments(self.model, args, kwargs)

@@ -70,6 +70,8 @@ def named_weights(model: nn.Module, *, unpack: bool = False) -> Iterator[tuple[s
     reshard(outer)
     skeleton = Skeleton(base, source_of(base))
     settings.check_stock_routing(skeleton.settings, "change that back")
+    for pair in skeleton.own.all_tied_weights_keys.items():
+        _check_tied(base, *pair)
     for name, block in converted_blocks(base).items():
         if block._stacked.storage.is_packed and not unpack and _factors(block):
             raise ValueError(
@@ -92,9 +94,7 @@ def _stream(
     others = _others(model, folded)
     kept = origin if origin is not None and origin.is_kept else None
     for _, layer in itertools.groupby(others, lambda item: _LAYER.match(item[0])[0]):  # type: ignore[index]
-        state = {
-            skeleton.name(k): v for k, v in layer if not (k in tied and _is_tied(model, k, tied[k]))
-        }
+        state = {skeleton.name(key): value for key, value in layer if key not in tied}
         yield from private_api.as_stored(skeleton.whole, state).items()
     for path, block in converted_blocks(model).items():
         experts, every = block._stacked, range(block._stacked.num_experts)
@@ -112,12 +112,15 @@ def _stream(
             yield from writer.tensors(name, parameters, every)
 
 
-def _is_tied(model: nn.Module, first: str, second: str) -> bool:
-    """An adapter on either of two tied modules parts them."""
+def _check_tied(model: nn.Module, first: str, second: str) -> None:
+    """An engine reads one of two tensors that the config ties, and takes it for both."""
     modules = [model.get_submodule(name.rpartition(".")[0]) for name in (first, second)]
-    if any(peft_layers(module) for module in modules):
-        return False
-    return model.get_parameter(first) is model.get_parameter(second)
+    is_adapted = any(peft_layers(module) for module in modules)
+    if is_adapted or model.get_parameter(first) is not model.get_parameter(second):
+        raise ValueError(
+            f"{first} differs from {second}, to which the config ties it; leave both without "
+            "adapters, or set tie_word_embeddings=False in the model's config and the engine's"
+        )
 
 
 def _others(

@@ -1,11 +1,12 @@
-"""A packed folder that only we can read, and a record with its tokens. Never regenerate them."""
+"""Folders that only we can read, and a record with its tokens. Never regenerate them."""
 
 from pathlib import Path
 
 import torch
 
 from moe_torch import RoutingRecord, record_routing, replay_routing
-from moe_torch.hf import from_pretrained
+from moe_torch.hf import from_pretrained, load_lora
+from tests.hf.models import assert_close, batch
 
 STORED = Path(__file__).parent / "stored"
 
@@ -32,3 +33,10 @@ def test_a_record_with_tokens_finds_its_rows_in_another_order():
     real = inputs["attention_mask"] == 1
     for name, indices in record.indices.items():
         assert torch.equal(again.indices[name].flip(0)[real], indices[real])
+
+
+@torch.no_grad()
+def test_an_adapter_and_an_export_with_a_trained_router_and_other_routing_compute_what_they_did():
+    folder, base = STORED / "with_changes", from_pretrained(STORED / "beside_peft" / "base")
+    for model in (load_lora(base, folder / "adapter"), from_pretrained(folder / "export")):
+        assert_close(model(**batch()).logits, torch.load(folder / "logits.pt"))

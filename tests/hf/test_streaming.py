@@ -1,5 +1,7 @@
 """``named_weights``, written to a folder, gives stock transformers the same model."""
 
+import warnings
+
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -69,6 +71,15 @@ def test_what_an_engine_would_run_differently_is_refused_by_the_call(tmp_path):
     assert_close(served(hf.named_weights(model, unpack=True), model, tmp_path), logits(model))
     with pytest.raises(ValueError, match="balancing bias"):
         hf.named_weights(hf.replace_moe_layer(model, bias_rate=0.1), unpack=True)
+
+
+def test_an_adapter_on_a_tied_head_is_refused_until_the_config_unties_it(tmp_path):
+    with warnings.catch_warnings(action="ignore"):  # PEFT warns of tied weights.
+        model = trained(ADAPTERS["dora"](hf.replace_moe_layer(small(tie_word_embeddings=True))))
+    with pytest.raises(ValueError, match="tie_word_embeddings=False"):
+        hf.named_weights(model)
+    model.config.tie_word_embeddings = False
+    assert_close(served(hf.named_weights(model), model, tmp_path), logits(model))
 
 
 def _stream_on_a_mesh(folder, kind):

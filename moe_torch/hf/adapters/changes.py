@@ -54,6 +54,9 @@ def changed_tensors(model: nn.Module) -> dict[str, Tensor]:
     for key, module, tensor in baseline.changed(model):
         is_frozen = isinstance(module, MLPExperts) and module.storage.is_frozen
         if is_frozen and not key.endswith("_bias"):
+            # A model from no folder is packed first, and then gets its base from a state dict.
+            if not (vars(model).get("name_or_path") or baseline.is_new(tensor)):
+                continue
             raise ValueError(
                 f"{stock_name(key)} is packed or offloaded and differs from the base model's, "
                 "which an adapter cannot hold; merge the adapter, and save the whole model with "

@@ -51,6 +51,11 @@ def changed(model: nn.Module) -> Iterator[tuple[str, nn.Module, Tensor]]:
                 yield f"{path}.{name}".lstrip("."), module, tensor
 
 
+def is_new(parameter: Tensor) -> bool:
+    """Whether it has taken the place of the one that was marked, and was not merely written to."""
+    return _VERSION not in vars(parameter)
+
+
 def suspend(model: nn.Module) -> Callable[[], None]:
     """Call this before tensors change their form but not their meaning, and its result after."""
     lost = {

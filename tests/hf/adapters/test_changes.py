@@ -225,6 +225,19 @@ def test_an_adapter_repeats_a_given_config_and_cannot_ask_to_run_code(base, tmp_
     assert_close(logits(hf.from_pretrained(out)), logits(model))
 
 
+def test_a_packed_layer_of_your_own_can_get_its_base_after_its_adapters(tmp_path):
+    def build():
+        return moe_torch.quantize_experts(moe_torch.SparseMLP(4, 64, 64), "int8").eval()
+
+    base, layer, x = build(), add_lora(build(), 2, 4), torch.randn(5, 64)
+    layer.load_state_dict(base.state_dict(), strict=False)
+    layer.experts.adapter.out_b.data.fill_(1.0)
+    hf.save_lora(layer, tmp_path)
+    assert_close(hf.load_lora(base, tmp_path)(x), layer(x))
+    with pytest.raises(ValueError, match="differs from the base"):
+        hf.save_lora(add_lora(moe_torch.merge_lora(layer, requantize=True), 2, 4), tmp_path)
+
+
 def test_changed_packed_experts_are_refused(base, tmp_path):
     model = hf.from_pretrained(base)
     moe_torch.quantize_experts(moe_torch.merge_lora(step(add_lora(model, 2, 4))), "int8")
