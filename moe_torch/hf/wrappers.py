@@ -6,6 +6,7 @@ from torch import nn
 
 from moe_torch import internals
 from moe_torch.hf import private_api
+from moe_torch.layers.common.peft_wrappers import INNER_NAMES
 
 PREFIX = "base_model.model."  # PEFT's files have it before each of the model's names.
 
@@ -45,4 +46,4 @@ def unwrapped(model: nn.Module) -> Any:
 def stock_name(name: str) -> str:
     """A tensor's or a module's name without any wrapper, PEFT's included."""
     parts = internals.plain_name(name).removeprefix(PREFIX).split(".")
-    return ".".join(p for p in parts if p not in ("base_layer", "original_module", "token_adapter"))
+    return ".".join(part for part in parts if part not in INNER_NAMES)

@@ -5,10 +5,21 @@ from torch import Tensor, nn
 from moe_torch.layers.common.peft_wrappers import unwrapped
 from moe_torch.layers.common.protocols import as_one_model, is_pipeline_stage
 from moe_torch.layers.router.policy import BIAS_NAME, GateOwner, RoutingPolicy, policy_of
+from moe_torch.layers.router.rules import Rules
 from moe_torch.layers.sparse_mlp import SparseMLP, warn_of_gate
 
 # A gate comes with the module that holds it, if any does, and with its policy.
 Found = tuple[nn.Module | None, nn.Module, RoutingPolicy]
+
+
+def has_routers(model: nn.Module) -> bool:
+    """This stops at the first router, as each microbatch of a trainer asks."""
+    return any(policy_of(module) is not None for module in model.modules())
+
+
+def find_rules(model: nn.Module) -> list[Rules]:
+    """Those of each router. A model without one has none."""
+    return [policy.rules for m in model.modules() if (policy := policy_of(m)) is not None]
 
 
 def find_gates(model: nn.Module) -> dict[str, tuple[nn.Module, RoutingPolicy]]:

@@ -15,7 +15,7 @@ from moe_torch.hf.blocks import settings
 from moe_torch.hf.blocks.block import converted_blocks
 from moe_torch.hf.folders.source import source_of
 from moe_torch.hf.peft.accelerate import merged_layers
-from moe_torch.hf.wrappers import stock_name
+from moe_torch.hf.wrappers import is_transformers_model, stock_name
 from moe_torch.layers.common import baseline
 from moe_torch.layers.common.init import is_dtensor
 from moe_torch.layers.common.peft_wrappers import base_modules, variants
@@ -85,7 +85,7 @@ def metadata(model: Any, allow_stock_mismatch: bool) -> dict[str, str]:
     vocabulary = None
     options = {} if source is None else dict(source.options)
     formats = [block._stacked.storage.format for block in blocks.values()]
-    if blocks and hasattr(type(model), "base_model_prefix"):
+    if blocks and is_transformers_model(model):
         vocabulary = len(variants(model.get_input_embeddings())[0].weight)  # type: ignore[arg-type]
         options["dtype"] = str(model.dtype).removeprefix("torch.")
         options["quantize"] = formats[0] if len(set(formats)) == 1 else None

@@ -18,11 +18,9 @@ from moe_torch.hf.trainer.checkpoints import Checkpoints
 from moe_torch.hf.trainer.parallel import is_parallel
 from moe_torch.hf.wrappers import has_peft_adapter
 from moe_torch.layers.experts.lora import LowRankAdapter
-from moe_torch.layers.router.policy import policy_of
-from moe_torch.layers.router.rules import Rules
 from moe_torch.training.aux_loss import with_aux_loss
 from moe_torch.training.bias import update_bias
-from moe_torch.training.gates import find_biases, find_gates
+from moe_torch.training.gates import find_biases, find_gates, find_rules, has_routers
 from moe_torch.training.stats import routing_stats
 
 Trainer = TypeVar("Trainer")
@@ -67,11 +65,11 @@ def attach(trainer: Trainer, *, per_layer: bool = False) -> Trainer:
             _check(attachment.trainer)
             _prepare(attachment.trainer)  # model_init makes a new model for each run.
             checkpoints.check_can_save()
-            if _rules(attachment.trainer.model):
+            if find_rules(attachment.trainer.model):
                 routing_stats(attachment.trainer.model, reset=True)
 
         def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-            if _rules(attachment.trainer.model) and find_biases(attachment.trainer.model):
+            if find_rules(attachment.trainer.model) and find_biases(attachment.trainer.model):
                 update_bias(attachment.trainer.model)
 
         def on_train_end(self, *args: Any, **kwargs: Any) -> None:
@@ -108,7 +106,7 @@ class _Attachment:
         return inner(model, inputs, *args, **kwargs)
 
     def backward(self, inner: Callable[..., None], loss: Tensor, **kwargs: Any) -> None:
-        if not _has_routers(self.trainer.model):
+        if not has_routers(self.trainer.model):
             return inner(loss, **kwargs)
         # Here the loss is already a microbatch's share, however the trainer came by that.
         steps = private_api.accumulation_steps(self.trainer)
@@ -116,7 +114,7 @@ class _Attachment:
         inner(scale_gradient(whole, 1 / steps), **kwargs)
 
     def log(self, inner: Callable[..., None], logs: Any, *args: Any, **kwargs: Any) -> None:
-        if "loss" in logs and _rules(self.trainer.model):
+        if "loss" in logs and find_rules(self.trainer.model):
             stats = routing_stats(self.trainer.model, reset=True, all_ranks=True).flat()
             by_name: dict[str, list[float]] = {}
             for key, value in stats.items():
@@ -146,19 +144,10 @@ def _prepare(trainer: Any) -> None:
         private_api.switch_off_trl_balance_loss(trainer)
 
 
-def _has_routers(model: nn.Module) -> bool:
-    """This stops at the first router, as each microbatch asks."""
-    return any(policy_of(module) is not None for module in model.modules())
-
-
-def _rules(model: nn.Module) -> list[Rules]:
-    return [policy.rules for m in model.modules() if (policy := policy_of(m)) is not None]
-
-
 def _is_balanced(model: nn.Module) -> bool:
     return any(
         r.balance_coef or r.sequence_balance_coef or r.has_bias or r.policy != "top_k"
-        for r in _rules(model)
+        for r in find_rules(model)
     )
 
 
@@ -178,7 +167,7 @@ def _check(trainer: Any) -> None:
             "with torchrun, and to shard, call parallelize and then fsdp(trainer.model) of "
             "moe_torch.distributed"
         )
-    if _has_own_loss(model) and _rules(model) and not _is_balanced(model):
+    if _has_own_loss(model) and find_rules(model) and not _is_balanced(model):
         raise ValueError(
             "config.output_router_logits asks for a balance loss, which attach replaces with the "
             "layers' own, and they have none; pass balance_coef or bias_rate to "

@@ -28,8 +28,8 @@ from moe_torch.hf.wrappers import (
     is_transformers_model,
 )
 from moe_torch.layers.experts.lora import LowRankAdapter
-from moe_torch.layers.router.policy import BIAS_NAME, policy_of
-from moe_torch.training.gates import find_biases
+from moe_torch.layers.router.policy import BIAS_NAME
+from moe_torch.training.gates import find_biases, has_routers
 
 _STATE = "moe_torch.safetensors"
 
@@ -197,10 +197,8 @@ def _resumes_alone(model: nn.Module) -> bool:
 
 
 def _biases(model: nn.Module) -> dict[str, Tensor]:
-    has_routers = any(policy_of(module) is not None for module in model.modules())
-    return {
-        f"{name}.{BIAS_NAME}": b for name, b in (find_biases(model) if has_routers else {}).items()
-    }
+    biases = find_biases(model) if has_routers(model) else {}
+    return {f"{name}.{BIAS_NAME}": bias for name, bias in biases.items()}
 
 
 def _own_state(model: nn.Module) -> dict[str, Tensor]:

@@ -14,8 +14,8 @@ from moe_torch.layers.common.peft_wrappers import base_modules
 from moe_torch.layers.experts.lora import LowRankAdapter
 from moe_torch.layers.experts.mlp import MLPExperts, find_experts
 from moe_torch.layers.experts.weights import hold
-from moe_torch.layers.router.policy import policy_of
 from moe_torch.ops.offload import Prefetcher
+from moe_torch.training.gates import find_rules
 
 
 def check(trainer: Any) -> None:
@@ -27,7 +27,7 @@ def check(trainer: Any) -> None:
         )
     if not private_api.is_own_reference(trainer):
         return
-    if any(p.rules.bias_rate for m in model.modules() if (p := policy_of(m)) is not None):
+    if any(rules.bias_rate for rules in find_rules(model)):
         raise ValueError(
             "bias_rate would also move the routing of this trainer's reference model, which shares "
             "the routers; balance with balance_coef instead"

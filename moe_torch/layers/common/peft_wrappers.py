@@ -9,7 +9,7 @@ from moe_torch import internals
 
 # PEFT's wrappers hold the module that they wrap under one of these names.
 _WRAPPED = frozenset(("base_layer", "original_module"))
-_INNER = _WRAPPED | {"token_adapter"}
+INNER_NAMES = _WRAPPED | {"token_adapter"}
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -34,7 +34,7 @@ def variants(module: nn.Module) -> list[nn.Module]:
 
 
 def is_wrapper(module: nn.Module) -> bool:
-    return internals.has_child(module, _INNER)
+    return internals.has_child(module, INNER_NAMES)
 
 
 def base_modules(
@@ -42,7 +42,7 @@ def base_modules(
 ) -> Iterator[tuple[str, nn.Module, bool]]:
     """The modules that the model had before PEFT, with their names and whether PEFT wraps them."""
     children = internals.children(module)
-    inner = {name: child for name, child in children.items() if name in _INNER}
+    inner = {name: child for name, child in children.items() if name in INNER_NAMES}
     if not inner:
         yield path, module, is_wrapped
     for name, child in (inner or children).items():
