@@ -7,42 +7,54 @@ from torch import nn
 
 from moe_core import checks
 from moe_torch.layers.experts.mlp import find_experts
+from moe_torch.layers.experts.weights import PRECISIONS
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 def set_expert_precision(model: Model, precision: str | None) -> Model:
-    """Run the routed experts' forward and input-gradient products in FP8, and return the model.
+    """Train the routed experts through a rounding, and return the model.
 
-    Rows are rounded to e4m3 in tiles of 1 by 128, and weights in blocks of 128 by 128, at each
-    call. Sums are in fp32. Parameters, their gradients and the state dict keep their dtype. A
+    ``"int8"``, ``"int4"``, ``"mxfp4"`` and ``"nvfp4"`` train for that format. Each call rounds
+    ``W + BA`` as merging and then ``quantize_experts`` would, so those two change no output.
+    Gradients pass straight through to W, A and B, and no rounded weight is saved for backward.
+
+    ``"fp8"`` runs the forward and input-gradient products in FP8. Rows are rounded to e4m3 in tiles
+    of 1 by 128, and weights in blocks of 128 by 128, with sums in fp32. Adapters are not rounded. A
     parallelized layer sends its rows in FP8 too. The torch backend emulates the same numbers.
 
+    Parameters, their gradients and the state dict keep their dtype.
+
     Args:
-        model: Holds ``MLPExperts`` whose two widths are multiples of 128 on each rank.
-        precision: ``"fp8"``, or None for the model's own dtype. The same on every rank.
+        model: Holds dense ``MLPExperts``, with sizes that the format can hold. For ``"fp8"`` they
+            are not offloaded, and their widths on each rank are multiples of 128.
+        precision: One of those, or None for the model's own dtype. The same on every rank.
 
     Raises:
-        ValueError: A width does not fit, experts are packed or offloaded, or their GPU has no
-            FP8. Nothing has changed.
+        ValueError: The experts are not such, or their GPU has no FP8. Nothing has changed.
 
     Example:
-        >>> from moe_torch import SparseMLP
-        >>> set_expert_precision(SparseMLP(4, 128, 128), "fp8").experts.precision
-        'fp8'
+        >>> import torch
+        >>> from moe_torch import SparseMLP, quantize_experts
+        >>> layer, x = set_expert_precision(SparseMLP(4, 64, 32), "int4").eval(), torch.randn(3, 64)
+        >>> torch.allclose(layer(x), quantize_experts(layer, "int4")(x))
+        True
 
-    Reference: DeepSeek-AI, DeepSeek-V3 Technical Report, 2024, section 3.3.
+    References: Jacob et al., Quantization and Training of Neural Networks, 2018; Bondarenko et al.,
+    Low-Rank Quantization-Aware Training for LLMs, 2024; DeepSeek-AI, DeepSeek-V3 Technical Report,
+    2024, section 3.3.
     """
     from moe_torch.hf.peft.accelerate import accelerate_where_needed, check_peft_passes_factors
 
-    checks.check_option("precision", precision, ("fp8", None))
+    checks.check_option("precision", precision, PRECISIONS)
     found = find_experts(model)
+    changed = {experts: replace(experts.storage, precision=precision) for experts in found.values()}
     if precision is not None:
         for name, experts in found.items():
-            experts.storage.check_fp8(experts, name or "model")
+            changed[experts].check_precision(experts, name or "model")
         check_peft_passes_factors(model)
-    for experts in found.values():
-        experts.storage = replace(experts.storage, precision=precision)
+    for experts, storage in changed.items():
+        experts.storage = storage
     if precision is not None:
         accelerate_where_needed(model)
     return model

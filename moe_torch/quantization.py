@@ -14,6 +14,7 @@ def quantize_experts(model: Model, format: str) -> Model:
 
     They are then frozen, while routers, biases and adapters can still train. Activations keep
     their dtype. No more than one expert is ever held unpacked. Build the optimizer afterwards.
+    Experts that ``set_expert_precision`` has set to this format keep their outputs.
 
     Args:
         model: Holds ``MLPExperts``, on any device, ``"meta"`` included, and is not yet sharded.

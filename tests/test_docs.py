@@ -3,6 +3,7 @@
 A ``python pretrained`` block downloads a real model.
 """
 
+import json
 import re
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PRETRAINED = re.compile(r"^```python pretrained\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
@@ -20,7 +22,41 @@ PRETRAINED = re.compile(r"^```python pretrained\n(.*?)^```", re.MULTILINE | re.D
     "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
 )
 def test_examples_run(page, tmp_path, monkeypatch):
-    run_blocks(BLOCK, page, tmp_path, monkeypatch)
+    if GRANITE in "".join(BLOCK.findall(page.read_text())):
+        stand_in_for_downloads(tmp_path, monkeypatch)
+    names = run_blocks(BLOCK, page, tmp_path, monkeypatch)
+    if page.name == "fine-tuning.md":
+        check_served(names)
+
+
+def stand_in_for_downloads(folder, monkeypatch):
+    """A tiny model in a folder with the real one's name, and some chats."""
+    pytest.importorskip("peft", minversion="0.22")
+    from tests.hf.folders.samples import small
+    from tests.hf.models import save_with_tokenizer, transformers
+
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", folder / "cache")
+    name = save_with_tokenizer(small("granitemoe", num_local_experts=32), folder / GRANITE)
+    template = "{% for m in messages %}{{ m.role }} {{ m.content }} {% endfor %}"
+    tokens = {"pad_token": "<pad>", "eos_token": "<unk>", "chat_template": template}
+    transformers.AutoTokenizer.from_pretrained(name, **tokens).save_pretrained(name)
+    turns = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "hello there"}]
+    (folder / "chats.jsonl").write_text(f"{json.dumps({'messages': turns})}\n" * 16)
+
+
+def check_served(names):
+    from peft import PeftModel
+
+    from tests.hf.folders.samples import logits, stock
+    from tests.hf.models import assert_close, transformers
+
+    load, base = names["hf"].from_pretrained, logits(stock(GRANITE))
+    assert_close(
+        logits(stock("served")), logits(PeftModel.from_pretrained(stock(GRANITE), "adapter"))
+    )
+    assert not logits(stock("served")).allclose(base, atol=1e-3)
+    assert_close(logits(load("served-int4")), logits(load("adapter-int4").eval()))
+    assert transformers.AutoTokenizer.from_pretrained("served").chat_template
 
 
 @pytest.mark.pretrained

@@ -15,6 +15,7 @@ from moe_torch.distributed.exchange.token_exchange import Steps, TokenExchange
 from moe_torch.distributed.mesh.sharding import ExpertSharding
 from moe_torch.layers.common.protocols import Dispatcher
 from moe_torch.layers.experts.mlp import MLPExperts
+from moe_torch.layers.experts.weights import PRECISIONS
 from moe_torch.layers.router.policy import RoutingPolicy
 from moe_torch.layers.sparse_mlp import SparseMLP
 
@@ -50,7 +51,8 @@ class ParallelDispatcher(TokenExchange, Dispatcher):
         rules = [policy.rules for policy in self._policies if policy.training and form.grad_mode]
         is_global = any(each.balance == "global" for each in rules)
         joins = self.splits_sequences and any(each.balances_sequences for each in rules)
-        return form._replace(layer=self._number, sums=is_global + 2 * joins)
+        precision = PRECISIONS.index(self._experts[0].precision)
+        return form._replace(precision=precision, layer=self._number, sums=is_global + 2 * joins)
 
     def sends_fp8(self) -> bool:
         return self._experts[0].precision == "fp8"

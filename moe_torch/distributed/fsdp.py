@@ -28,7 +28,7 @@ from moe_torch.layers.block import MoEBlock
 from moe_torch.layers.common import baseline
 from moe_torch.layers.common.peft_wrappers import unwrapped
 from moe_torch.layers.common.protocols import is_pipeline_stage
-from moe_torch.layers.experts.mlp import MLPExperts
+from moe_torch.layers.experts.mlp import MLPExperts, mixed_precision_refusal
 from moe_torch.layers.router.policy import policy_of
 from moe_torch.layers.router.router import Router
 from moe_torch.layers.sparse_mlp import SparseMLP
@@ -61,6 +61,8 @@ def fsdp(
     found = sharded_experts(model).values()
     check_unwrapped(model)
     check_not_offloaded(model)
+    policy: MixedPrecisionPolicy = kwargs.get("mp_policy") or MixedPrecisionPolicy()
+    _check_roundings(model, policy.param_dtype)
     if not dist.is_initialized():
         raise ValueError("there is no process group; call torch.distributed.init_process_group")
     sharded = {p for experts, _ in found for p in experts.parameters()}
@@ -76,7 +78,6 @@ def fsdp(
     sync_parameters(model)
     note_meta_buffers(model)
 
-    policy: MixedPrecisionPolicy = kwargs.get("mp_policy") or MixedPrecisionPolicy()
     # Routing weights stay in fp32, and the enclosing unit has cast the tokens.
     inner = dataclasses.replace(policy, cast_forward_inputs=False, output_dtype=None)
     if layout is not None and layout.pipeline is not None:  # Or each microbatch gathers twice.
@@ -120,6 +121,14 @@ def holds_back_gradients(model: nn.Module) -> bool:
     """Whether FSDP is accumulating gradients, which no parameter's ``grad`` then shows."""
     units = (module for module in model.modules() if isinstance(module, FSDPModule))
     return any(map(internals.fsdp_holds_gradients, units))
+
+
+def _check_roundings(model: nn.Module, dtype: torch.dtype | None) -> None:
+    for module in model.modules() if dtype is not None else ():
+        experts = unwrapped(module)
+        format = experts.storage.rounding if isinstance(experts, MLPExperts) else None
+        if format is not None and any(p.dtype != dtype for p in module.parameters()):
+            raise ValueError(mixed_precision_refusal(format))
 
 
 def _unshardable(model: nn.Module) -> set[Tensor]:

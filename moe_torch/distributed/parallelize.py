@@ -29,6 +29,7 @@ from moe_torch.layers.common import baseline
 from moe_torch.layers.common.peft_wrappers import unwrapped, variants
 from moe_torch.layers.common.protocols import LAYOUT, Dim
 from moe_torch.layers.experts.mlp import MLPExperts
+from moe_torch.layers.experts.weights import check_unsplit
 from moe_torch.layers.router.policy import RoutingPolicy
 from moe_torch.layers.sparse_mlp import SparseMLP
 from moe_torch.ops import fp8
@@ -289,7 +290,9 @@ def _check_fit(
                 f"the {parts} ranks of tensor_dim={tensor_dim!r} do not divide "
                 f"{size}={getattr(experts, size)} of {name}"
             )
-    if experts.precision is not None:
+    if experts.storage.rounding is not None:
+        check_unsplit(experts.precision, parts, name)
+    elif experts.precision is not None:
         fp8.check_widths(experts.hidden_size, experts.intermediate_size // parts, name)
 
 

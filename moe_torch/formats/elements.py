@@ -14,6 +14,7 @@ from moe_torch.formats.scratch import Scratch
 
 E4M3, E4M3_MAX, E2M1_MAX = torch.float8_e4m3fn, 448.0, 6.0
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_EXPONENT, _SHIFT = 0x7F800000, 1.5 * 2**22
 # A dtype of each size, so that a table's entry moves as one element.
 _CARRIERS = {4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
@@ -36,30 +37,44 @@ def largest(matrix: Tensor, rows: int, columns: int) -> Tensor:
     return blocks(matrix, rows, columns).abs().amax((1, 3))
 
 
+def over(tensor: Tensor, number: float) -> Tensor:
+    """A GPU would multiply by a Python number's inverse, and so round otherwise than a CPU."""
+    return tensor / tensor.new_full((), number)
+
+
 def divided(matrix: Tensor, scale: Tensor) -> Tensor:
     """Each block over its scale, in fp32."""
     rows, columns = (size // count for size, count in zip(matrix.shape, scale.shape, strict=True))
     return (blocks(matrix, rows, columns) / scale.float()[:, None, :, None]).reshape(matrix.shape)
 
 
-def integer_scale(weight: Tensor, columns: int, bits: int) -> Tensor:
-    """The bf16 scales for integers of so many bits, as compressed-tensors chooses them."""
-    scale = (largest(weight, 1, columns) / ((1 << (bits - 1)) - 0.5)).bfloat16()
+def integer_scale(sizes: Tensor, bits: int) -> Tensor:
+    """The bf16 scales for blocks with these largest sizes, as compressed-tensors chooses them."""
+    scale = over(sizes, (1 << (bits - 1)) - 0.5).bfloat16()
     return scale.masked_fill_(scale == 0, torch.finfo(torch.bfloat16).eps)
 
 
 def nearest_integers(scaled: Tensor, bits: int) -> Tensor:
-    """int8 values of so many bits. It overwrites ``scaled``."""
+    """Round to integers of so many bits, in place."""
     half = 1 << (bits - 1)
-    return scaled.round_().clamp_(-half, half - 1).to(torch.int8)
+    return scaled.round_().clamp_(-half, half - 1)
+
+
+def nearest_e2m1(scaled: Tensor, spare: Tensor) -> Tensor:
+    """Round fp32 values in place, with ties to even. It overwrites ``spare``, of their size."""
+    bits = scaled.clamp_(-E2M1_MAX, E2M1_MAX).view(torch.int32)
+    torch.bitwise_and(bits, _EXPONENT, out=spare.view(torch.int32))
+    # The last bit of this sum is half of the value's power of two, which is e2m1's step there.
+    powers = spare.clamp_(min=1)
+    return scaled.add_(powers, alpha=_SHIFT).sub_(powers, alpha=_SHIFT)
 
 
 def to_e2m1(values: Tensor) -> Tensor:
-    """Round to nearest, ties to even, and put two in a byte with the first in the low nibble."""
-    size, codes = values.abs(), values.signbit().to(torch.uint8) * 8
-    for code in range(1, len(_E2M1)):
-        middle = (_E2M1[code - 1] + _E2M1[code]) / 2
-        codes += size > middle if code % 2 else size >= middle
+    """Round to nearest, and put two in a byte with the first in the low nibble. It overwrites."""
+    signs = values.signbit().view(torch.uint8)
+    sizes = nearest_e2m1(values.abs_(), torch.empty_like(values))
+    # This moves e2m1's least normal value to fp16's, whose bits then hold the code.
+    codes = (sizes.mul_(2**-14).half().view(torch.int16) >> 9).to(torch.uint8).add_(signs, alpha=8)
     return codes[..., 0::2] | codes[..., 1::2] << 4
 
 

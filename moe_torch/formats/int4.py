@@ -10,7 +10,7 @@ import itertools
 import torch
 from torch import Tensor
 
-from moe_torch.formats.elements import Matrix, divided, integer_scale, nearest_integers
+from moe_torch.formats.elements import Matrix, divided, integer_scale, largest, nearest_integers
 from moe_torch.formats.scratch import Scratch
 
 TILE = 64
@@ -18,13 +18,21 @@ MULTIPLES = TILE, 32
 
 
 def pack(weight: Tensor) -> Matrix:
-    scale = integer_scale(weight, MULTIPLES[1], 4)
+    scale = integer_scale(largest(weight, 1, MULTIPLES[1]), 4)
     return Matrix(encode(divided(weight, scale)), scale.T.contiguous())
 
 
 def encode(scaled: Tensor) -> Tensor:
-    codes = (nearest_integers(scaled, 4) + 8).view(torch.uint8)
+    codes = nearest_integers(scaled, 4).add_(8).to(torch.int8).view(torch.uint8)
     return from_rows(codes[:, 0::2] | codes[:, 1::2] << 4)
+
+
+def factors_for(sizes: Tensor) -> Tensor:
+    return integer_scale(sizes, 4)
+
+
+def nearest(scaled: Tensor, spare: Tensor) -> Tensor:
+    return nearest_integers(scaled, 4)
 
 
 def shape(values: torch.Size) -> tuple[int, int]:

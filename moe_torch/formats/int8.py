@@ -6,19 +6,27 @@
 import torch
 from torch import Tensor
 
-from moe_torch.formats.elements import Matrix, divided, integer_scale, nearest_integers
+from moe_torch.formats.elements import Matrix, divided, integer_scale, largest, nearest_integers
 from moe_torch.formats.scratch import Scratch
 
 MULTIPLES = 1, 1
 
 
 def pack(weight: Tensor) -> Matrix:
-    scale = integer_scale(weight, weight.shape[1], 8)
+    scale = integer_scale(largest(weight, 1, weight.shape[1]), 8)
     return Matrix(encode(divided(weight, scale)), scale)
 
 
 def encode(scaled: Tensor) -> Tensor:
-    return nearest_integers(scaled, 8).view(torch.uint8)[:, None]
+    return nearest_integers(scaled, 8).to(torch.int8).view(torch.uint8)[:, None]
+
+
+def factors_for(sizes: Tensor) -> Tensor:
+    return integer_scale(sizes, 8)
+
+
+def nearest(scaled: Tensor, spare: Tensor) -> Tensor:
+    return nearest_integers(scaled, 8)
 
 
 def shape(values: torch.Size) -> tuple[int, int]:

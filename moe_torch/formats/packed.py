@@ -97,7 +97,12 @@ def unpack(matrix: Matrix, format: str, dtype: torch.dtype, scratch: Scratch) ->
     weight = FORMATS[format].decode(matrix.values, work, scratch)
     rows, columns = (size // n for size, n in zip(weight.shape, factors.shape, strict=True))
     blocks(weight, rows, columns).mul_(factors.to(work)[:, None, :, None])
-    if work == dtype:
+    return cast(weight, dtype, scratch)
+
+
+def cast(weight: Tensor, dtype: torch.dtype, scratch: Scratch) -> Tensor:
+    """In the same layout."""
+    if weight.dtype == dtype:
         return weight
     out = scratch.get("cast", dtype, weight.numel())
     return out.as_strided(weight.shape, weight.stride()).copy_(weight)

@@ -6,6 +6,7 @@ from moe_torch.hf.adapters.saving import save_lora
 from moe_torch.hf.convert import from_native_module, replace_moe_layer
 from moe_torch.hf.interface.register import register
 from moe_torch.hf.loading import from_pretrained
+from moe_torch.hf.merging.api import merge_adapter
 from moe_torch.hf.saving import save_pretrained
 from moe_torch.hf.streaming import named_weights
 from moe_torch.hf.trainer.attach import attach
@@ -17,6 +18,7 @@ __all__ = [
     "from_native_module",
     "from_pretrained",
     "load_lora",
+    "merge_adapter",
     "named_weights",
     "register",
     "replace_moe_layer",

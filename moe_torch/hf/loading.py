@@ -160,26 +160,20 @@ def _open(path: str | os.PathLike[str], options: dict[str, Any]) -> tuple[Opened
         raise ValueError(
             f"{folder} holds an adapter that names no base model; load the base, and call load_lora"
         )
-    stated = {"revision": config.get("revision")}
-    if config.get("task_type") == "SEQ_CLS":
-        stated["auto_class"] = "AutoModelForSequenceClassification"
-    options = keywords.repeat(stated | _adapters_record(folder)["options"], options)
+    options = keywords.repeat(changes.base_options(folder), options)
     return Opened(base, keywords.find(base, options), options), folder
-
-
-def _adapters_record(folder: Path) -> dict[str, Any]:
-    return changes.read_metadata(files.read_tensors(folder / files.ADAPTER_WEIGHTS)[1])
 
 
 def _finish(model: Any, opened: Opened, adapter: Path | None) -> Any:
     if adapter is None:  # An adapter's folder holds the base's own adapters too, or their update.
         opened.add_adapters(model)
+        opened.restore_roundings(model)
     opened.finish(model)
     return opened.result(model if adapter is None else _adapted(model, adapter, opened))
 
 
 def _adapted(model: Any, folder: Path, opened: Opened) -> Any:
-    config, record = layout.read_config(folder), _adapters_record(folder)
+    config, record = layout.read_config(folder), changes.read_record(folder)
     for experts, format in zip(find_experts(model).values(), record["formats"], strict=False):
         if format is None and experts.storage.is_packed and opened.quantize is None:
             dequantize_experts(experts)

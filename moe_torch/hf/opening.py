@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from moe_core import checks
 from moe_torch.formats.packed import FORMATS
-from moe_torch.hf.adapters import changes
+from moe_torch.hf.adapters import changes, layout, samples
 from moe_torch.hf.blocks import settings
 from moe_torch.hf.blocks.block import converted_blocks
 from moe_torch.hf.blocks.swap import convert_blocks
@@ -36,10 +36,15 @@ class Opened:
     """Making one reads the headers and the config, and no weights.
 
     Attributes:
+        skeleton: The converted model, on the meta device.
         reader: Reads the experts.
+        config: The folder's, with the keywords that change it.
+        options: The keywords that are left for transformers' loading.
         dtype: Of the model.
         quantize: The format that the user wants the experts in, if any.
-        scheme: The folder's quantisation, if it has any.
+        description: What the folder says of its quantisation.
+        scheme: The part of that which counts, if it has any.
+        roundings: The format that each layer was training for, if any was.
     """
 
     def __init__(
@@ -51,16 +56,17 @@ class Opened:
         keywords.check(kwargs)
         self._path, self._kwargs, self._is_chosen = os.fspath(path), kwargs, auto_class is not None
         files = Files(folder, kwargs.get("variant"))
-        self._config, self._options = keywords.read_config(path, kwargs)
-        self._record = keywords.record(folder, kwargs, self._config)
-        self._section = _section(self._config, files)
-        self.scheme = take_description(self._config, folder).settings
-        self.dtype = keywords.dtype_of(kwargs, self._config, files)
-        code = keywords.for_code(kwargs, self._config)
-        self._skeleton = build_skeleton(copy.deepcopy(self._config), auto_class, self.dtype, code)
-        convert_blocks(self._skeleton, {})
+        self.config, self.options = keywords.read_config(path, kwargs)
+        self._record = keywords.record(folder, kwargs, self.config)
+        self._section = _section(self.config, files)
+        self.description = take_description(self.config, folder)
+        self.scheme, self.roundings = self.description.settings, self._section["roundings"]
+        self.dtype = keywords.dtype_of(kwargs, self.config, files)
+        code = keywords.for_code(kwargs, self.config)
+        self.skeleton = build_skeleton(copy.deepcopy(self.config), auto_class, self.dtype, code)
+        convert_blocks(self.skeleton, {})
         self.reader = Reader(
-            files, self._skeleton, self.scheme, self.quantize, kwargs.get("key_mapping")
+            files, self.skeleton, self.scheme, self.quantize, kwargs.get("key_mapping")
         )
         self._alphas = self._checked_alphas()
         self._report: dict[str, Any] = {}
@@ -68,8 +74,8 @@ class Opened:
     def load_dense(self) -> Any:
         """The converted model. transformers stacks and places the tensors that we checked."""
         state = self._other_weights() | self.reader.expert_weights()
-        load = type(self._skeleton).from_pretrained
-        model = self._loaded(load, None, config=self._skeleton.config, state_dict=state)
+        load = type(self.skeleton).from_pretrained
+        model = self._loaded(load, None, config=self.skeleton.config, state_dict=state)
         return replace_moe_layer(model)
 
     def load_without_experts(
@@ -92,7 +98,7 @@ class Opened:
             )
         }
         model = self._loaded(
-            load_without_experts, self._skeleton, self._other_weights(), sizes, **options
+            load_without_experts, self.skeleton, self._other_weights(), sizes, **options
         )
         for path, experts in reader.experts.items():
             native = model.get_submodule(path)
@@ -131,23 +137,35 @@ class Opened:
         has_own = (folder / "generation_config.json").is_file() and model.can_generate()
         if has_own and kwargs.get("generation_config") is None:
             model.generation_config = GenerationConfig.from_pretrained(folder)
-        is_part = type(model.config) is not type(self._config)
-        Source(
-            [Snapshot.of(reader.files, kwargs.get("variant"), kwargs.get("key_mapping"))],
-            next(iter(reader.carried), None),
-            self.scheme is not None,
-            len(model.get_input_embeddings().weight),
-            self._config if is_part and reader.carried and named_class(self._config) else None,
-            self._record | ({"auto_class": type(model).__name__} if self._is_chosen else {}),
-        ).attach(model)
+        self.source(model).attach(model)
         if self.scheme is not None:
             model.register_load_state_dict_pre_hook(_refuse_quantized_values)
-        changes.mark(model, is_stored=True)
+        changes.mark(model, is_stored=True, sampled=samples.of_folder(reader))
         for path, experts in find_experts(model).items() if self.quantize else ():
             if reader.stack(f"{path}.down_proj").scheme is None:
                 baseline.note_packed(experts)
         for key in self._drawn():
             baseline.forget(model, key)
+
+    def source(self, model: Any) -> Source:
+        reader, kwargs = self.reader, self._kwargs
+        is_part = type(model.config) is not type(self.config)
+        return Source(
+            [Snapshot.of(reader.files, kwargs.get("variant"), kwargs.get("key_mapping"))],
+            next(iter(reader.carried), None),
+            self.scheme is not None,
+            bool(reader.quantized_modules()),
+            len(model.get_input_embeddings().weight),
+            self.config if is_part and reader.carried and named_class(self.config) else None,
+            self._record | ({"auto_class": type(model).__name__} if self._is_chosen else {}),
+        )
+
+    def restore_roundings(self, model: nn.Module) -> None:
+        """Unless packing the experts as they were read has done just that rounding."""
+        is_done = self.quantize is not None and not any(self._alphas)
+        saved = [None if is_done and each == self.quantize else each for each in self.roundings]
+        settings.check_roundings(model, saved)
+        settings.restore_roundings(model, saved)
 
     def result(self, model: nn.Module) -> Any:
         return (model, self._report) if self._kwargs.get("output_loading_info") else model
@@ -158,7 +176,7 @@ class Opened:
         )
 
     def _loaded(self, load: Any, *args: Any, **options: Any) -> Any:
-        options = self._options | options | {"dtype": self.dtype, "output_loading_info": True}
+        options = self.options | options | {"dtype": self.dtype, "output_loading_info": True}
         try:
             model, self._report = load(*args, **options)
         except ValueError as error:
@@ -182,7 +200,7 @@ class Opened:
     def _checked_alphas(self) -> list[dict[str, float]]:
         alphas: list[dict[str, float]] = self._section["lora_alpha"]
         for key in (key for key in self.reader.added if ".experts.adapter." in key and not alphas):
-            if (alpha := vars(self._config).get("lora_alpha")) is None:
+            if (alpha := vars(self.config).get("lora_alpha")) is None:
                 raise ValueError(
                     f"{self.reader.files.folder} holds {key}, but not its scale; pass the alpha "
                     f'that add_lora was given, by adding "lora_alpha" to its {CONFIG}'
@@ -190,22 +208,27 @@ class Opened:
             return [dict.fromkeys(("in", "out"), alpha)] * len(self.reader.experts)
         return alphas
 
+    def adapter_of(self, path: str) -> layout.Adapter:
+        """The one that some experts had when the model was saved whole."""
+        reader, found = self.reader, {}
+        alphas = dict(zip(reader.experts, self._alphas, strict=False)).get(path, {})
+        for side, alpha in alphas.items():
+            names = [f"{path}.adapter.{side}_{factor}" for factor in "ab"]
+            for name in (name for name in names if name not in reader.added):
+                raise ValueError(f"{reader.files.folder} lacks {name}; fetch it again")
+            a, b = (reader.files.read([reader.added[n]])[reader.added[n]] for n in names)
+            found[side] = Size(a.shape[1], alpha), a, b
+        return found
+
     @torch.no_grad()
     def add_adapters(self, model: nn.Module) -> None:
         """Those that the model had when it was saved whole."""
-        reader = self.reader
-        for (name, block), alphas in zip(
-            converted_blocks(model).items(), self._alphas, strict=False
-        ):
-            keys = {f"{s}_{f}": f"{name}.experts.adapter.{s}_{f}" for s in alphas for f in "ab"}
-            for key in (key for key in keys.values() if key not in reader.added):
-                raise ValueError(f"{reader.files.folder} lacks {key}; fetch it again")
-            stored = reader.files.read(reader.added[key] for key in keys.values())
-            state = {own: stored[reader.added[key]] for own, key in keys.items()}
-            if sizes := {side: Size(state[f"{side}_a"].shape[1], a) for side, a in alphas.items()}:
-                experts = block._stacked
-                adapter = LowRankAdapter(experts, sizes, next(iter(state.values())).dtype)
-                adapter.load_state_dict(state)
+        for path, experts in find_experts(model).items():
+            if factors := self.adapter_of(path):
+                sizes = {side: size for side, (size, _, _) in factors.items()}
+                adapter = LowRankAdapter(experts, sizes, next(iter(factors.values()))[1].dtype)
+                pairs = {side: zip("ab", each[1:], strict=True) for side, each in factors.items()}
+                adapter.load_state_dict({f"{s}_{f}": t for s in pairs for f, t in pairs[s]})
                 if experts.storage.sharding is not None:
                     experts.storage.sharding.distribute(adapter)
                 experts.adapter = adapter
@@ -214,13 +237,14 @@ class Opened:
 
 
 def _section(config: Any, files: Files) -> dict[str, Any]:
-    section = {"version": 1, "routers": [], "lora_alpha": []} | vars(config).pop(SECTION, {})
+    section: dict[str, Any] = {"version": 1, "routers": [], "lora_alpha": [], "roundings": []}
+    section |= vars(config).pop(SECTION, {})
     if section["version"] > SECTION_VERSION:
         raise ValueError(
             f"{files.folder / CONFIG} has format version {section['version']}, and this release "
             f"reads up to {SECTION_VERSION}; upgrade moe-torch"
         )
-    return section  # type: ignore[no-any-return]
+    return section
 
 
 def _refuse_quantized_values(

@@ -173,12 +173,15 @@ class Conversion(NamedTuple):
     def parts(self) -> int:
         return len(self.converter.source_patterns)
 
-    def run(self, target: str, sources: Iterable[tuple["Conversion", str, Tensor]]) -> Tensor:
+    def run(
+        self, target: str, sources: Iterable[tuple["Conversion", str, Tensor]]
+    ) -> dict[str, Tensor]:
+        """The model's tensors that stored ones make. ``target`` is the first of them."""
         converter = copy.deepcopy(self.converter)
         for conversion, key, tensor in sources:
             converter.add_tensor(target, key, conversion.pattern, tensor)
-        result = converter.convert(target, model=self.model, config=self.model.config)[target]
-        return result[0] if isinstance(result, list) else result  # type: ignore[no-any-return]
+        results = converter.convert(target, model=self.model, config=self.model.config)
+        return {name: each[0] if isinstance(each, list) else each for name, each in results.items()}
 
 
 def key_renamer(model: Any, key_mapping: Any) -> Callable[[str], tuple[str, Conversion | None]]:

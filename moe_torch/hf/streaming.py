@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from moe_core import checks
 from moe_torch import internals
 from moe_torch.formats.packed import Packed
+from moe_torch.formats.rounded import Rounded
 from moe_torch.formats.scratch import Scratch
+from moe_torch.formats.updates import merged
 from moe_torch.hf import private_api
 from moe_torch.hf.adapters.saving import whole
 from moe_torch.hf.blocks import settings
@@ -31,7 +33,7 @@ from moe_torch.hf.wrappers import (
 from moe_torch.layers.common import baseline, peft_wrappers
 from moe_torch.layers.experts.factors import SIDES, Factors
 from moe_torch.layers.experts.mlp import MLPExperts
-from moe_torch.ops.tensors import no_autocast
+from moe_torch.ops.projection import Projection
 
 _LAYER = re.compile(r".*?\.\d+\.|")
 
@@ -41,7 +43,8 @@ def named_weights(model: nn.Module, *, unpack: bool = False) -> Iterator[tuple[s
 
     Adapters, ours and PEFT's, are merged into copies, and shards are gathered. The model does not
     change, and no more than a layer is copied at a time. For a sharded model every rank must take
-    every item, and gets all of them. Tensors that the model does not hold are left out.
+    every item, and gets all of them. Tensors that the model does not hold are left out. Experts
+    that train for a format are rounded to it, and come in the model's dtype.
 
     Args:
         model: A converted transformers model, or a ``PeftModel`` around one.
@@ -172,28 +175,27 @@ def _merged(
     factors: list[Factors],
     folded: Mapping[Tensor, int],
 ) -> Tensor:
-    """A dense stack with its updates, laid out as the experts hold theirs."""
-    if not (factors or experts.storage.is_packed):
+    """A dense stack with its updates and any rounding, laid out as the experts hold theirs."""
+    rounding = experts.storage.rounding
+    if not (factors or experts.storage.is_packed or rounding):
         return parameters[0]
     like = experts.storage.dense_like(experts)
     if experts.storage.is_packed:
         stack: Tensor | Packed = packed_of(experts, leaf, parameters)
     else:
         stack = parameters[0].mT if experts.transposed else parameters[0]
-    device, wide = parameters[0].device, checks.wide_dtype(like.dtype)
-    updates = [
-        (whole(f.a, folded).to(device, wide), whole(f.b, folded).to(device, wide), f.scale)
-        for f in factors
-    ]
-    result, scratch = torch.empty(stack.shape, dtype=like.dtype, device=device), Scratch(device)
-    for expert, out in enumerate(result):
-        weight = (
-            stack.unpack(expert, wide, scratch)
-            if isinstance(stack, Packed)
-            else stack[expert].to(wide)
-        )
-        with no_autocast(weight):
-            for a, b, scale in updates:
-                weight = torch.addmm(weight, b[expert], a[expert], alpha=scale)
-        out.copy_(weight)
+    p, device = Projection(stack), parameters[0].device
+    for _, a, b, scale in factors:
+        p = p.with_lora(whole(a, folded).to(device), whole(b, folded).to(device), scale)
+    if rounding is not None and isinstance(stack, Tensor):
+        result = Rounded(stack, p.lora_a, p.lora_b, p.lora_scale, rounding).dense(like.dtype)
+    else:
+        result, scratch = torch.empty(stack.shape, dtype=like.dtype, device=device), Scratch(device)
+        wide = checks.wide_dtype(like.dtype)
+        for e, out in enumerate(result):
+            weight = stack.unpack(e, wide, scratch) if isinstance(stack, Packed) else stack[e]
+            if p.lora_a is None or p.lora_b is None:
+                out.copy_(weight)
+            else:
+                merged(weight, p.lora_a[e], p.lora_b[e], p.lora_scale, out, scratch)
     return result.mT if experts.transposed else result

@@ -319,7 +319,7 @@ class SparseMLP(nn.Module):
             if inner is not experts and inner.storage.needs_factors and forms_dense_update(experts):
                 raise ValueError(
                     "PEFT would add its update to experts that are packed, offloaded, sharded or "
-                    "in FP8; call moe_torch.hf.accelerate_lora(model) after get_peft_model"
+                    "rounded; call moe_torch.hf.accelerate_lora(model) after get_peft_model"
                 )
         y: Tensor = experts(x, routing, **options)
         return y

@@ -6,11 +6,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from moe_core import combine, permute, sort_by_expert
+from moe_torch.formats.rounded import Rounded
 from moe_torch.ops.activations import activate
 from moe_torch.ops.fp8 import round_gradient, round_value
 from moe_torch.ops.frozen import frozen_product
 from moe_torch.ops.grouped import grouped_linear
 from moe_torch.ops.projection import Projection
+from moe_torch.ops.rounding import rounded_product
 from moe_torch.ops.spec import Spec
 from moe_torch.ops.tensors import checkpointed
 
@@ -54,6 +56,8 @@ def _unchanged(tensor: Tensor) -> Tensor:
 
 
 def _project(rows: Tensor, p: Projection, counts: Tensor, backend: str) -> Tensor:
+    if isinstance(p.data, Rounded):
+        return rounded_product(rows, p.data, counts, p.bias, backend)
     if isinstance(p.data, Tensor) and (p.data.device, p.data.dtype) == (rows.device, rows.dtype):
         out = grouped_linear(rows, p.data, counts, p.bias, backend=backend)
     else:

@@ -38,7 +38,7 @@ def fused_mlp(
     if is_few and not (learning or step.dropout or spec.fp8):
         return decoding.decode(Operands(x, weights, up, down, step), indices)
 
-    # The backend casts packed and offloaded weights as it reads them, so that no copy is saved.
+    # The backend casts all but resident, dense weights as it reads them, so that no copy is saved.
     dense = () if spec.offloaded else (up.data, down.data)
     if any(isinstance(t, Tensor) and t.dtype != x.dtype for t in (*dense, *up[1:4], *down[1:4])):
         up, down = up.to(x.dtype, spec.offloaded), down.to(x.dtype, spec.offloaded)

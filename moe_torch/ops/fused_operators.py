@@ -13,13 +13,13 @@ from torch.utils.flop_counter import register_flop_formula
 
 from moe_core import checks
 from moe_torch import internals
-from moe_torch.formats.packed import Packed
+from moe_torch.formats.rounded import Rounded
 from moe_torch.ops.activations import Nonlinearity, activation_of
 from moe_torch.ops.backend import Gradients, Operands, RowGradients, Saved
 from moe_torch.ops.composed import composed_mlp
 from moe_torch.ops.fp8 import refuse_second_derivative
 from moe_torch.ops.offload import on_device
-from moe_torch.ops.projection import ProjectionGradients, unflatten
+from moe_torch.ops.projection import ProjectionGradients, Stack, unflatten
 from moe_torch.ops.selection import select_backend
 from moe_torch.ops.spec import Spec
 from moe_torch.ops.tensors import no_autocast
@@ -39,6 +39,8 @@ _WAY_OUT = "pass fused=False to expert_mlp or MLPExperts, or set layer.experts.f
 
 def _operands(tensors: Sequence[Any], seed: Tensor | None, options: Sequence[Any]) -> Operands:
     up, down = unflatten(tensors[2:], options)
+    if type(up.data) is Rounded:  # Its factors travel in their own dtype, as the rounding needs.
+        up, down = up.to(tensors[0].dtype, False), down.to(tensors[0].dtype, False)
     step = Nonlinearity(*options[4:_FP8])
     return Operands(tensors[0], tensors[1], up, down, step, seed, options[_FP8])
 
@@ -145,13 +147,18 @@ def _row_gradients(operands: Operands, saved: Sequence[Tensor]) -> RowGradients:
 
 
 def _destinations(tensors: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor | None]:
-    """A stack of transposed matrices keeps its layout, which spares autograd a copy."""
+    """A stack of transposed matrices keeps its layout, which spares autograd a copy.
+
+    Stacks get the dtype of ``x``. Autograd casts the gradient of a rounded one that has another.
+    """
     grads: list[Tensor | None] = []
     for t, need in zip(tensors, needs, strict=False):
-        if need and t.dim() == 3 and t.mT.is_contiguous():
-            grads.append(torch.empty_like(t))
-        else:
+        if not need or t.dim() != 3:
             grads.append(t.new_empty(t.shape) if need else None)
+        elif t.mT.is_contiguous():
+            grads.append(torch.empty_like(t, dtype=tensors[0].dtype))
+        else:
+            grads.append(tensors[0].new_empty(t.shape))
     return grads
 
 
@@ -227,6 +234,6 @@ def _(*inputs: Any, **_: Any) -> int:
     return flops * int(order.shape[0])
 
 
-def _flops(stacks: Sequence[Tensor | Packed | None]) -> int:
+def _flops(stacks: Sequence[Stack | None]) -> int:
     """The FLOPs of one row's products with these matrices."""
     return sum(2 * t.shape[1] * t.shape[2] for t in stacks if t is not None and len(t.shape) == 3)

@@ -1,6 +1,7 @@
 """``expert_mlp`` and ``run_experts``: the whole expert computation, from tokens to tokens."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -126,7 +127,8 @@ def check_projections(
     if not isinstance(x, Tensor) or x.dtype not in DTYPES or not x.dim():
         check_operands("x", x)
     (first, second), dtype, device = names, x.dtype, x.device
-    if not isinstance(last := down.data, Packed) and not (
+    last: Any = down.data
+    if not isinstance(last, Packed) and not (
         isinstance(last, Tensor) and last.dim() == 3 and last.numel()
     ):
         check_stack(second, last, "[experts, hidden, width]")
@@ -134,8 +136,8 @@ def check_projections(
     columns = 2 * width if gated else width
     for side, p, outputs, inputs in ((0, up, columns, hidden), (1, down, hidden, width)):
         name, data, shape = names[side], p.data, (num_experts, outputs, inputs)
-        stored = data.values if isinstance(data, Packed) else data
-        if stored is data and not (isinstance(data, Tensor) and data.dtype == dtype):
+        stored: Any = data.values if (is_packed := isinstance(data, Packed)) else data
+        if not is_packed and not (isinstance(data, Tensor) and data.dtype == dtype):
             checks.check_floating(name, stored)
             check_dtype("x", x, name, stored)
         if not offloaded and stored.device != device:

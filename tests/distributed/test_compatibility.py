@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.testing import assert_close
 
 import moe_torch
@@ -36,7 +37,9 @@ def cells():
         is_slow = "compile" in feature or "Triton" in feature
         for kind, answer in zip(kinds, answers, strict=True):
             # Other tests run these features by default, each with fewer kinds.
-            marks = pytest.mark.long if is_slow or kind in ("Dense", "Packed", "FP8") else ()
+            marks = (
+                pytest.mark.long if is_slow or kind in ("Dense", "Packed", "FP8", "Rounded") else ()
+            )
             yield pytest.param(feature, kind, {"Yes": True, "Refused": False}[answer], marks=marks)
 
 
@@ -47,6 +50,8 @@ def build(kind, dtype=torch.float64, seed=0):
         moe_torch.quantize_experts(layer, "int4")
     if "FP8" in kind:
         moe_torch.set_expert_precision(layer, "fp8")
+    if "Rounded" in kind:
+        moe_torch.set_expert_precision(layer, "int4")
     if "LoRA" in kind:
         moe_torch.add_lora(layer, 2, 4).gate.requires_grad_()
         for factor in layer.experts.adapter.parameters():
@@ -114,7 +119,9 @@ def cell(feature, kind, works, folder):
     check = in_a_layout if feature in LAYOUTS else alone
     if works:
         return check(feature, kind, folder)
-    with pytest.raises((ValueError, RuntimeError), match=r"packed experts|adapter|FP8 experts"):
+    with pytest.raises(
+        (ValueError, RuntimeError), match=r"packed experts|adapter|FP8 experts|experts whole"
+    ):
         check(feature, kind, folder)
 
 
@@ -124,3 +131,24 @@ def test_a_cell(feature, kind, works, tmp_path):
         ranks.run(4, cell, feature=feature, kind=kind, works=works, folder=tmp_path)
     else:
         cell(feature, kind, works, tmp_path)
+
+
+def _rounding_with_narrower_copies():
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16)
+    for kind in ("Rounded", "Rounded with LoRA"):
+        # Sharded experts are cast for autocast's products, but not before they are rounded.
+        plain, model, x = build(kind, torch.float32), build(kind, torch.float32), tokens().float()
+        with torch.autocast("cpu"), torch.no_grad():
+            error = Setup("ep4").parallelize(model)(x).float() - (expected := plain(x).float())
+        assert error.norm() < 0.005 * expected.norm()
+        with pytest.raises(ValueError, match="leave param_dtype out"):
+            md.fsdp(model, mp_policy=policy)
+        if "LoRA" in kind:  # Only the factors are then narrowed.
+            for name in ("gate_up_proj", "down_proj"):
+                getattr(plain[1].experts, name).data = getattr(plain[1].experts, name).bfloat16()
+        with pytest.raises(ValueError, match="leave param_dtype out"):
+            fully_shard(plain, mp_policy=policy)(x)
+
+
+def test_rounding_is_never_of_narrower_copies():
+    ranks.run(4, _rounding_with_narrower_copies)

@@ -11,7 +11,9 @@ from moe_torch import add_lora, hf
 from moe_torch import distributed as md
 from tests.distributed.models import Setup, assert_same, gradients, whole
 from tests.distributed.ranks import Pool, mesh_of
+from tests.hf.folders.samples import small
 from tests.hf.models import save_with_tokenizer, tiny, transformers
+from tests.hf.trainer.test_engine import CASES, prepared, train_and_compare
 from tests.hf.trainer.test_trl import (
     TEXTS,
     datasets,
@@ -22,6 +24,7 @@ from tests.hf.trainer.test_trl import (
     stock,
     trainer_for,
 )
+from tests.layers.toys import only
 
 TENSOR = {"tensor_dim": "tp"}
 CLOSE = {"rtol": 1e-3, "atol": 1e-5}
@@ -293,3 +296,12 @@ def test_distributed_config_takes_our_exchange_by_name(sizes, folder, run):
     pytest.importorskip("transformers.distributed.expert_parallel")
     ranks = sizes.get("fsdp_size", 1) * sizes.get("tp_size", 1)
     run(ranks, _by_transformers, folder=folder, sizes=sizes)
+
+
+def _feed_an_engine(folder, case):
+    train_and_compare(folder, case, mesh=mesh_of(ep=2), offload=False)
+
+
+@pytest.mark.parametrize("case", only(CASES, "add_lora over int4", "everything"))
+def test_the_engine_gets_whole_weights(case, run, tmp_path):
+    run(2, _feed_an_engine, folder=prepared(small("deepseek_v3"), tmp_path), case=case)

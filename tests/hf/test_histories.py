@@ -41,6 +41,9 @@ CHANGES = st.sampled_from(
         *(("configure", setting) for setting in ("top_k", "top_k", "bias", "capacity")),
         *[("train", None)] * 4,
         ("freeze", None),
+        ("round", "int8"),
+        ("round", "mxfp4"),
+        ("pack", "int8"),
         ("merge", False),
         ("merge", True),
     ]
@@ -57,6 +60,10 @@ class Saved(NamedTuple):
 
 def is_close(actual, expected):
     return torch.allclose(actual, expected, rtol=1e-3, atol=2e-4)
+
+
+def is_rounded(model):
+    return any(m.precision for m in model.modules() if isinstance(m, moe_torch.MLPExperts))
 
 
 class Histories(RuleBasedStateMachine):
@@ -153,6 +160,12 @@ class Histories(RuleBasedStateMachine):
         elif not self.is_shared:  # A capacity counts each rank's tokens, so layouts differ.
             hf.replace_moe_layer(self.model, capacity_factor_eval=0.5, min_capacity=1)
 
+    def round(self, format):
+        moe_torch.set_expert_precision(self.model, format)
+
+    def pack(self, format):
+        moe_torch.quantize_experts(self.model, format)
+
     def train(self, _):
         loss = self.model.train()(**batch(1)).loss
         if loss.requires_grad:
@@ -191,7 +204,7 @@ class Histories(RuleBasedStateMachine):
         elif self.is_shared:  # PEFT's own method would tell only the first rank of a failure.
             call = "save_lora"
         is_packed = any(p.dtype == torch.uint8 for p in model.parameters())
-        base_is_stock = self.folders[self.source].is_stock and not is_packed
+        base_is_stock = self.folders[self.source].is_stock and not (is_packed or is_rounded(model))
         new = Saved(
             logits(model),
             not mismatch and (base_is_stock or not is_adapter),
@@ -238,6 +251,8 @@ class Histories(RuleBasedStateMachine):
         if len(allowed) > 1 or allowed[0] is not self.folders.get(folder):
             self.folders = {k: v for k, v in self.folders.items() if v.base != folder}
         self.folders[folder] = saved = found[0]
+        if not self.is_shared:
+            self.check_merging(folder, saved, loaded)
         if saved.is_stock:
             theirs = stock(saved.base or folder)
             if saved.base is not None:
@@ -251,6 +266,14 @@ class Histories(RuleBasedStateMachine):
             else:
                 assert is_close(logits(theirs.eval()), saved.logits)
             self.seen["stock"] += 1
+
+    def check_merging(self, folder, saved, loaded):
+        """A merged folder has the base's own experts, even if loading had packed them."""
+        pair = (folder, None) if saved.base is None else (saved.base, folder)
+        shutil.rmtree(out := self.home / "merged", ignore_errors=True)
+        hf.merge_adapter(*pair, out, allow_stock_mismatch=True)
+        if saved.base is None or not any(p.dtype == torch.uint8 for p in loaded.parameters()):
+            assert is_close(logits(hf.from_pretrained(out)), saved.logits)
 
     @property
     def is_peft(self):

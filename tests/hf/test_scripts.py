@@ -35,6 +35,11 @@ def test_the_example_lowers_the_loss_and_stock_transformers_agrees(packing, fold
         ("granite.py", ["--steps", "2"], "ours: register"),
         ("lora.py", ["--only", "model"], "saved for backward"),
         ("quantization.py", ["--only", "model", "--steps", "2", "--context", "8"], "of LoRA"),
+        (
+            "shipping.py",
+            ["--steps", "2", "--context", "8", "--held-out", "2", "--times", "2"],
+            "peak",
+        ),
         ("quantization.py", ["--only", "training", "--formats", "int8"], "error to twin"),
     ],
 )

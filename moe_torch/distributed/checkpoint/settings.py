@@ -44,7 +44,8 @@ def _own_settings(module: nn.Module) -> dict[str, Any]:
         return {"choose": getattr(module.choose, "__qualname__", "")}
     if isinstance(module, MLPExperts):
         layout = {"interleaved": bool(module.interleaved), "transposed": bool(module.transposed)}
-        return {"activation": _activation(module.activation), **layout}
+        rounding = {"the format to train for": module.storage.rounding}
+        return {"activation": _activation(module.activation), **layout, **rounding}
     if isinstance(module, SharedExpert):
         return {"activation": _activation(module.activation)}
     if isinstance(module, LowRankAdapter):

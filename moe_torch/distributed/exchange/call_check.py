@@ -14,7 +14,7 @@ from moe_torch import internals
 from moe_torch.layers.common import handles
 
 DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
-LAYER_BITS, COMPILED = 20, 2
+LAYER_BITS, COMPILED = 18, 2
 NO_TOKENS = (
     "a compiled exchange needs a token on every rank; give an empty one a token whose mask is False"
 )
@@ -29,7 +29,7 @@ class Form(NamedTuple):
     hidden: int
     slots: int
     grad_mode: int
-    fp8: int
+    precision: int = 0  # Its place among those of set_expert_precision.
     layer: int = 0
     sums: int = 0  # 1 if backward sums the global load, plus 2 if it joins sequences.
 
@@ -44,7 +44,7 @@ class Form(NamedTuple):
         return cls(*(number >> sum(_BITS[i + 1 :]) & (1 << b) - 1 for i, b in enumerate(_BITS)))
 
 
-_BITS = (2, 2, 2, 20, 12, 1, 1, LAYER_BITS, 2)
+_BITS = (2, 2, 2, 20, 12, 1, 3, LAYER_BITS, 2)
 
 
 class Caller(Protocol):
@@ -53,7 +53,7 @@ class Caller(Protocol):
     key: Tensor
 
     def completed(self, form: Form) -> Form:
-        """With ``layer`` and ``sums``. Raises if the layer must not run."""
+        """With ``precision``, ``layer`` and ``sums``. Raises if the layer must not run."""
 
 
 def header_of(caller: Caller, form: Form, like: Tensor) -> Tensor:
@@ -147,9 +147,9 @@ def _check_forms(forms: list[Form], group: str) -> int:
         }
         found = "; ".join(f"rank {rank} has {kind}" for kind, rank in kinds.items())
         raise ValueError(f"the ranks must call a sparse layer alike, but {found}")
-    if len({form.fp8 for form in forms}) > 1:
+    if len({form.precision for form in forms}) > 1:
         raise ValueError(
-            f"only some of the ranks {ranks} run this layer's experts in FP8; call "
+            f"the ranks {ranks} run this layer's experts in different precisions; call "
             "set_expert_precision on every rank"
         )
     if len({form.mode for form in forms}) > 1:

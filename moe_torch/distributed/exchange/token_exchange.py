@@ -153,7 +153,7 @@ class TokenExchange:
         needs, learning = _needs_of(x, weights), torch.is_grad_enabled()
         mode = COMPILED if torch.compiler.is_compiling() else int(self.max_tokens is not None)
         sizes = (DTYPES.index(x.dtype), x.shape[1], indices.shape[1])
-        form = Form(needs, mode, *sizes, int(learning), int(self.sends_fp8()))
+        form = Form(needs, mode, *sizes, int(learning))
         return call_check.header_of(self, form, indices)
 
     @stage("combine")

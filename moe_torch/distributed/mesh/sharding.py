@@ -60,7 +60,7 @@ class ExpertSharding:
     def expert_indices(self) -> list[int]:
         return list(self.own)
 
-    def local(self, name: str, parameter: Tensor) -> Tensor:
+    def local(self, name: str, parameter: Tensor, casts: bool = True) -> Tensor:
         if not isinstance(parameter, DTensor):
             raise ValueError(
                 f"the parallelized experts' {name} is not sharded; add and replace parameters "
@@ -69,7 +69,7 @@ class ExpertSharding:
         part: Tensor = parameter.to_local()
         if not part.is_floating_point():  # Packed.
             return part
-        value = self._cast(name, part.detach())
+        value = self._cast(name, part.detach()) if casts else part.detach()
         dims, (copies, parts) = self._dims[name], self.layout.gradient_ratio
         if torch.compiler.is_compiling():  # It cannot trace a Function that keeps a dynamic number.
             factor = part.new_full((), copies, dtype=checks.wide_dtype(part.dtype)) / parts

@@ -1,18 +1,22 @@
 """What has changed in a model beside its adapters, which an adapter's file holds too.
 
 The tensors are stored under the names that PEFT's model gives them, so PEFT loads them. The file's
-metadata has the routers' settings, and how the base was loaded.
+metadata has the routers' settings, the format to train for, and what the base is and how it was
+loaded.
 """
 
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from moe_torch.hf.adapters import layout, samples
 from moe_torch.hf.blocks import settings
 from moe_torch.hf.blocks.block import converted_blocks
+from moe_torch.hf.folders import files
 from moe_torch.hf.folders.source import source_of
 from moe_torch.hf.peft.accelerate import merged_layers
 from moe_torch.hf.wrappers import is_transformers_model, stock_name
@@ -23,7 +27,7 @@ from moe_torch.layers.experts.lora import LowRankAdapter
 from moe_torch.layers.experts.mlp import MLPExperts
 from moe_torch.layers.router.policy import BIAS_NAME
 
-_KEY, _BASE = "moe_torch", "_moe_torch_base"
+_KEY, _BASE, _SAMPLES = "moe_torch", "_moe_torch_base", "_moe_torch_samples"
 
 
 class _Base(NamedTuple):
@@ -33,12 +37,14 @@ class _Base(NamedTuple):
     routing: dict[str, Any]
 
 
-def mark(model: nn.Module, *, is_stored: bool) -> None:
+def mark(model: nn.Module, *, is_stored: bool, sampled: samples.Samples | None = None) -> None:
     """Take the model's tensors as they are now for the base that adapters are saved against.
 
     If it ``is_stored`` just so, the base also has its routers' settings, and else the stock ones.
+    Values that were ``sampled`` from its folder stand for the model's, which may be packed.
     """
     baseline.mark(model)
+    vars(model)[_SAMPLES] = samples.of_model(model) if sampled is None else sampled
     for block in converted_blocks(model).values():
         first = block._family.scoring["top_k"]
         routing = settings.differences(block, first) if is_stored else {}
@@ -94,6 +100,8 @@ def metadata(model: Any, allow_stock_mismatch: bool) -> dict[str, str]:
         "options": options,
         "vocabulary": vocabulary,
         "formats": formats,
+        "roundings": settings.roundings(model),
+        "samples": vars(model).get(_SAMPLES, {}),
     }
     return {_KEY: json.dumps(content, default=str)} if blocks else {}
 
@@ -101,7 +109,22 @@ def metadata(model: Any, allow_stock_mismatch: bool) -> dict[str, str]:
 def read_metadata(stored: Mapping[str, str]) -> dict[str, Any]:
     """What ``metadata`` wrote. Other writers' files have none of it."""
     content: dict[str, Any] = json.loads(stored.get(_KEY, "{}"))
-    return {"routers": [], "options": {}, "vocabulary": None, "formats": []} | content
+    lists: dict[str, Any] = {"routers": [], "formats": [], "roundings": []}
+    return lists | {"options": {}, "vocabulary": None, "samples": {}} | content
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    """``read_metadata``, of an adapter's folder."""
+    return read_metadata(files.read_tensors(folder / files.ADAPTER_WEIGHTS, ())[1])
+
+
+def base_options(folder: Path) -> dict[str, Any]:
+    """The keywords with which an adapter's base was loaded, as far as its folder tells."""
+    config = layout.read_config(folder)
+    stated = {"revision": config.get("revision")}
+    if config.get("task_type") == "SEQ_CLS":
+        stated["auto_class"] = "AutoModelForSequenceClassification"
+    return stated | read_record(folder)["options"]  # type: ignore[no-any-return]
 
 
 def take_tensors(

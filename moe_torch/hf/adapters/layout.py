@@ -19,6 +19,9 @@ from moe_torch.layers.experts.weights import matrix_shape
 # For each side of one layer's experts: its size, A[E, r, in] and B[E, out, r].
 Adapter = dict[str, tuple[Size, Tensor, Tensor]]
 
+# These ways to initialise an adapter leave the base weights as they are.
+_PLAIN_STARTS = ("gaussian", "orthogonal", "eva", "nora", "mica")
+
 
 def stored(name: str, experts: MLPExperts, adapter: Adapter) -> dict[str, Tensor]:
     """One layer's factors, by the keys and in the layout of PEFT's file."""
@@ -92,22 +95,26 @@ def check_lora(config: Mapping[str, Any], folder: Path) -> None:
             "moe_torch.hf.from_pretrained"
         )
     start = config.get("init_lora_weights", True)
-    if isinstance(start, str) and start.lower().startswith(("pissa", "olora", "corda", "loftq")):
+    if isinstance(start, str) and start.lower() not in _PLAIN_STARTS:
         raise ValueError(
-            f"{file} has init_lora_weights={start!r}, which changes the base weights; have PEFT "
+            f"{file} has init_lora_weights={start!r}, which can change the base weights; have PEFT "
             "convert it to plain LoRA first"
         )
+
+
+def is_targeted(config: Mapping[str, Any], parameter: str) -> bool:
+    return any(f".{parameter}".endswith(f".{end}") for end in config.get("target_parameters") or [])
 
 
 def take(
     name: str, experts: MLPExperts, config: Mapping[str, Any], tensors: dict[str, Tensor]
 ) -> Adapter:
     """Remove one layer's factors from ``tensors``, and return them in our layout."""
-    name, targets = stock_name(name), config.get("target_parameters") or []
+    name = stock_name(name)
     targeted = {
         side: parameter
         for side, parameter in zip(SIDES, experts.storage.names, strict=True)
-        if any(f".{name}.{parameter}".endswith(f".{target}") for target in targets)
+        if is_targeted(config, f"{name}.{parameter}")
     }
     loaded: Adapter = {}
     for (side, parameter), key in zip(targeted.items(), _keys(name, len(targeted)), strict=True):

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from moe_torch.hf.adapters import changes, layout
 from moe_torch.hf.adapters.guard import watch
+from moe_torch.hf.blocks import settings
 from moe_torch.hf.folders import files, publishing
-from moe_torch.hf.peft.accelerate import accelerate_experts, peft_layers
+from moe_torch.hf.peft.accelerate import accelerate_experts, accelerate_where_needed, peft_layers
 from moe_torch.hf.wrappers import (
     PREFIX,
     base_of,
@@ -35,6 +36,7 @@ class _Folder(NamedTuple):
     experts: dict[str, layout.Adapter]  # By the experts' name, for those that have one.
     changed: dict[str, Tensor]
     routers: list[dict[str, Any]]
+    roundings: list[str | None]
     rest: dict[str, Tensor]  # These are PEFT's adapters on other modules.
 
 
@@ -43,6 +45,7 @@ def load_lora(model: Model, path: str | os.PathLike[str]) -> Model:
 
     Experts without adapters get them: PEFT's on a ``PeftModel``, and else those of ``add_lora``,
     which freezes the rest. Adapters that exist are overwritten, so an optimizer stays valid.
+    An adapter that was trained for a format sets the experts' precision to it.
 
     Args:
         model: Converted, and not yet wrapped for training on several ranks. If the folder also
@@ -80,6 +83,8 @@ def load_lora(model: Model, path: str | os.PathLike[str]) -> Model:
         if folder.rest:
             _set_state(inner, folder.rest, _active(inner))
         changes.apply(base_of(inner), folder.changed, folder.routers)
+        settings.restore_roundings(base_of(inner), folder.roundings)
+    accelerate_where_needed(inner)
     return model
 
 
@@ -89,10 +94,12 @@ def _read(base: nn.Module, found: Mapping[str, MLPExperts], path: Path) -> _Fold
     if config.get("target_parameters"):
         layout.check_lora(config, path)
     experts = {name: layout.take(name, each, config, tensors) for name, each in found.items()}
-    routers = changes.read_metadata(metadata)["routers"]
+    record = changes.read_metadata(metadata)
+    routers = record["routers"]
+    settings.check_roundings(base, record["roundings"])
     changed = changes.take_tensors(base, tensors, routers, _kept_by_peft(base))
     experts = {name: adapter for name, adapter in experts.items() if adapter}
-    return _Folder(path, config, experts, changed, routers, tensors)
+    return _Folder(path, config, experts, changed, routers, record["roundings"], tensors)
 
 
 def _kept_by_peft(base: nn.Module) -> tuple[str, ...]:

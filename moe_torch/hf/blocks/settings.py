@@ -1,10 +1,13 @@
 """What a converted block computes in evaluation that neither its weights nor a config tell."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
+from moe_core import checks
+from moe_torch.formats.rounded import ROUNDINGS
 from moe_torch.hf.blocks.block import ConvertedBlock, converted_blocks
 from moe_torch.hf.blocks.swap import convert_block
 from moe_torch.layers.common.peft_wrappers import unwrapped
@@ -82,6 +85,28 @@ def restore(model: nn.Module, settings: Sequence[Mapping[str, Any]]) -> None:
             block._set_rules(block._checked_rules(name, {"top_k": found["top_k"]}))
         if options:
             convert_block(block, options)
+
+
+def roundings(model: nn.Module) -> list[str | None]:
+    """The format that each block's experts train for, or nothing if none does."""
+    found = [block._stacked.storage.rounding for block in converted_blocks(model).values()]
+    return found if any(found) else []
+
+
+def check_roundings(model: nn.Module, saved: Sequence[str | None]) -> None:
+    """Require experts that can take the ``roundings`` of a save."""
+    blocks = converted_blocks(model)
+    check_count(blocks, saved)
+    for (name, block), format in zip(blocks.items(), saved, strict=False):
+        checks.check_option("the save's format to train for", format, (None, *ROUNDINGS))
+        if format is not None:
+            replace(block._stacked.storage, precision=format).check_precision(block._stacked, name)
+
+
+def restore_roundings(model: nn.Module, saved: Sequence[str | None]) -> None:
+    for block, format in zip(converted_blocks(model).values(), saved, strict=False):
+        if format is not None:
+            block._stacked.storage = replace(block._stacked.storage, precision=format)
 
 
 def formula(block: ConvertedBlock) -> dict[str, Any]:

@@ -23,14 +23,13 @@ from moe_torch.hf import private_api
 from moe_torch.hf.blocks import settings
 from moe_torch.hf.blocks.block import converted_blocks
 from moe_torch.hf.folders import files, publishing
-from moe_torch.hf.folders.files import SECTION, SECTION_VERSION
+from moe_torch.hf.folders.configs import write_config
 from moe_torch.hf.folders.origin import Origin
 from moe_torch.hf.folders.schemes import Description
 from moe_torch.hf.folders.shards import Shards, name_shards
 from moe_torch.hf.folders.skeleton import Skeleton
 from moe_torch.hf.folders.source import source_of
 from moe_torch.hf.folders.writing import Writer
-from moe_torch.layers.experts.lora import LowRankAdapter
 from moe_torch.layers.router.policy import BIAS_NAME
 
 
@@ -88,6 +87,13 @@ class Export:
                     f"{name} has LoRA adapters, which stock transformers would ignore; call "
                     "moe_torch.merge_lora(model) first, or moe_torch.hf.save_lora(model, path). A "
                     "Trainer saves them after moe_torch.hf.attach(trainer)"
+                )
+            if (format := block._stacked.storage.rounding) is not None:
+                raise ValueError(
+                    f"{name} trains for {format}, and stock transformers would not round its "
+                    f"weights; call moe_torch.quantize_experts(model, {format!r}) first. Or pass "
+                    f"allow_stock_mismatch=True, and pack that folder with moe-torch merge "
+                    f"--quantize {format}"
                 )
         settings.check_stock_routing(self._skeleton.settings)
         if (obstacle := (self._kept or self._writer).stock_obstacle()) is not None:
@@ -242,27 +248,10 @@ class Export:
         return self._kept.description.without(self._kept.expanded_modules(unchanged))
 
     def _write_configs(self, folder: Path, path: Path, description: Description) -> None:
-        model, config = self._model, self._skeleton.config
-        private_api.save_code(model, folder, config)
-        config.save_pretrained(folder)
+        model = self._model
+        write_config(folder, model, self._skeleton, description)
         if model.can_generate():
             model.generation_config.save_pretrained(folder)
-        content = files.read_json(folder / files.CONFIG)
-        content.pop(SECTION, None)
-        if description.in_config is not None:
-            content["quantization_config"] = description.in_config
-        routers = list(self._skeleton.settings.values())
-        adapters = [block._stacked.adapter for block in converted_blocks(model).values()]
-        sizes = [each.sizes if isinstance(each, LowRankAdapter) else {} for each in adapters]
-        if any(routers) or any(sizes):
-            alphas = [{side: size.alpha for side, size in each.items()} for each in sizes]
-            content[SECTION] = {
-                "version": SECTION_VERSION,
-                "routers": routers,
-                "lora_alpha": alphas,
-            }
-        for name, each in {files.CONFIG: content, **description.files}.items():
-            files.write_json(folder / name, each)
         if self._source is not None:
             self._source.copy_tokenizer(folder, path, len(model.get_input_embeddings().weight))
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -158,8 +159,44 @@ def write_tensors(
         raise OSError(f"could not write {file}: {error}") from error
 
 
-def read_tensors(file: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """All that a safetensors file holds: its tensors, and its metadata."""
+def write_rows(file: Path, height: int, pieces: Iterable[Mapping[str, Tensor]]) -> None:
+    """Write tensors of ``height`` rows, of which each piece has the next ones.
+
+    safetensors itself writes only tensors that are whole in memory.
+    """
+    from safetensors.torch import save
+
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    places, end = {}, 0
+    with file.open("wb") as out:
+        for piece in pieces:
+            for key, rows in sorted(piece.items(), key=lambda item: -item[1].element_size()):
+                if key not in places:
+                    places[key], end = end, end + rows[0].nbytes * height
+                    header[key] = json.loads(save({key: rows.new_empty(0)})[8:])[key]
+                    header[key] |= {"shape": [height, *rows.shape[1:]]}
+                    header[key] |= {"data_offsets": [places[key], end]}
+            if not out.tell():
+                text = json.dumps(header).encode()
+                text += b" " * (-(8 + len(text)) % 64)
+                start = out.write(len(text).to_bytes(8, "little") + text)
+            for key, rows in piece.items():
+                out.seek(start + places[key])
+                places[key] += out.write(rows.contiguous().view(torch.uint8).numpy().data)
+
+
+def copy_files(source: Path, patterns: Iterable[str], staged: Path, kept: Path) -> None:
+    """Copy into a staging folder the files that match, but for those that ``kept`` has."""
+    for file in (file for pattern in patterns for file in source.glob(pattern) if file.is_file()):
+        if not (kept / (name := file.relative_to(source))).exists():
+            (staged / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, staged / name)
+
+
+def read_tensors(
+    file: Path, keys: Iterable[str] | None = None
+) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """A safetensors file's tensors, by default all, and its metadata."""
     with _open(file) as stored:
         metadata = stored.metadata() or {}
         if (version := int(metadata.get(_VERSION_KEY, _VERSION))) > _VERSION:
@@ -167,7 +204,8 @@ def read_tensors(file: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
                 f"{file} has format version {version}, and this release reads up to {_VERSION}; "
                 "upgrade moe-torch"
             )
-        return {key: stored.get_tensor(key) for key in stored.keys()}, metadata  # noqa: SIM118
+        wanted = stored.keys() if keys is None else keys
+        return {key: stored.get_tensor(key) for key in wanted}, metadata
 
 
 def _entry_names(variant: str | None) -> tuple[str, str]:

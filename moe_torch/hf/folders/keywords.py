@@ -33,6 +33,11 @@ def find(path: str | os.PathLike[str], keywords: Mapping[str, Any]) -> Path:
     return find_folder(path, **_some(keywords, (*_HUB, *_FILES)))
 
 
+def for_download(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that also hold for another name on the Hub."""
+    return _some(keywords, tuple(name for name in _HUB if name != "revision"))
+
+
 def for_code(keywords: Mapping[str, Any], config: Any) -> dict[str, Any]:
     """Those that building a model needs, whose code may lie on the Hub."""
     return _some(keywords, (*_CODE, *(_HUB if "auto_map" in vars(config) else ())))

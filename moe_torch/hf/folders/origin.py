@@ -87,10 +87,7 @@ class Origin:
 
     def expanded_modules(self, unchanged: Mapping[str, str]) -> list[str]:
         """The modules that the source quantises and the export does not, by both of their names."""
-        reader = self._reader
-        names = [n for n, keys in reader.others.items() if reader.is_quantized(keys)]
-        names = [each for n in names for each in (n, reader.targets[n])] if not unchanged else []
-        return list(dict.fromkeys(name.removesuffix(".weight") for name in names))
+        return [] if unchanged else self._reader.quantized_modules()
 
     def rest(
         self, unchanged: Mapping[str, str], dtype: torch.dtype

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import torch
@@ -49,6 +49,7 @@ class Reader:
 
     Attributes:
         experts: That model's, by name.
+        places: Where stored keys belong in it.
         others: The keys of each other weight that the model uses, by its stored name.
         targets: The model's name for each of those.
         carried: The same keys for the weights that it does not use, which are never read.
@@ -72,7 +73,7 @@ class Reader:
         quantized = (k for k in groups.values() if published.is_quantized(k, files.entries))
         example = next(iter(next(quantized, {"": str(files.folder)}).values()))
         self._schemes = read_schemes(config, example)
-        self._model, self._rename = model, places.rename
+        self._model, self.places = model, places
         self.others: dict[str, dict[str, str]] = {}
         self.carried: dict[str, dict[str, str]] = {}
         self.targets: dict[str, str] = {}
@@ -112,7 +113,7 @@ class Reader:
             state[name] = self.expanded(self.others[name], dtype)
         own = self._model.state_dict(keep_vars=True)
         for name, tensor in state.items():
-            like, is_converted = own[self.targets[name]], self._rename(name)[1] is not None
+            like, is_converted = own[self.targets[name]], self.places.rename(name)[1] is not None
             if tensor.shape != like.shape and not (any_shape or is_converted):
                 raise ValueError(
                     f"{name} has shape {tuple(tensor.shape)}, but the model's config gives it "
@@ -125,7 +126,7 @@ class Reader:
 
     def expert_weights(self) -> dict[str, Tensor]:
         """The experts of a folder that is not quantised, as they are stored, by their keys."""
-        keys = [w.name for pair in self._stacks.values() for s in pair for w in s.weights.values()]
+        keys = [weight.name for stack in self.stacks for weight in stack.weights.values()]
         for start in range(0, len(keys), _KEYS_AT_ONCE):  # Each mapping's pages then leave again.
             for key, tensor in self.files.read(keys[start : start + _KEYS_AT_ONCE]).items():
                 _check_values(key, tensor)
@@ -133,8 +134,9 @@ class Reader:
 
     def is_stock(self) -> bool:
         """Whether transformers by itself knows where each of the experts' weights belongs."""
-        stacks = (stack for pair in self._stacks.values() for stack in pair)
-        return all(self._rename(w.name)[0] == s.name for s in stacks for w in s.weights.values())
+        return all(
+            self.places.rename(w.name)[0] == s.name for s in self.stacks for w in s.weights.values()
+        )
 
     def is_quantized(self, keys: Mapping[str, str]) -> bool:
         return published.is_quantized(keys, self.files.entries)
@@ -146,13 +148,45 @@ class Reader:
         weight = published.check_weight(keys, self.files.entries, self._schemes, shape)
         return published.expand(weight, tensors, dtype)
 
+    def rearranged(self, names: Sequence[str], dtype: torch.dtype) -> dict[str, Tensor]:
+        """The model's tensors that transformers cuts, joins or turns these other weights into."""
+        sources: list[Any] = []
+        for name in names:
+            keys = self.others[name]
+            is_packed = self.is_quantized(keys)
+            tensor = self.expanded(keys, dtype) if is_packed else self.files.read([name])[name]
+            sources.append((self.places.rename(name)[1], name, tensor))
+        return sources[0][0].run(self.targets[names[0]], sources)  # type: ignore[no-any-return]
+
     def stack(self, name: str) -> Stack:
         """How the folder holds one of the experts' parameters."""
         return next(s for s in self._stacks[name.rpartition(".")[0]] if s.name == name)
 
-    def rows_of(self, name: str, own: range) -> Tensor | Packed:
-        """Some experts of one parameter, on the CPU."""
-        return self._read(self.stack(name), torch.float32, torch.device("cpu"), own)
+    def rows_of(self, name: str, own: range, dtype: torch.dtype = torch.float32) -> Tensor | Packed:
+        """A copy of some experts of one parameter, on the CPU."""
+        return self._read(self.stack(name), dtype, torch.device("cpu"), own)
+
+    @property
+    def stacks(self) -> list[Stack]:
+        return [stack for pair in self._stacks.values() for stack in pair]
+
+    def quantized_modules(self) -> list[str]:
+        """Those beside the experts that the folder quantises, by both of their names."""
+        names = (name for name, keys in self.others.items() if self.is_quantized(keys))
+        both = (each for name in names for each in (name, self.targets[name]))
+        return list(dict.fromkeys(name.removesuffix(".weight") for name in both))
+
+    def first_keys(self) -> dict[str, str]:
+        """For each tensor of the model's, a stored one that starts with its values, if any does."""
+        found = {
+            self.targets[name]: name
+            for name, keys in self.others.items()
+            if not self.is_quantized(keys) and self.places.rename(name)[1] is None
+        }
+        for stack in (s for s in self.stacks if s.scheme is None and not s.conversions):
+            if (None, 0) in stack.weights or not stack.transposed:
+                found[stack.name] = next(iter(stack.weights.values())).name
+        return found
 
     def sizes(self, path: str, dtype: torch.dtype) -> list[float]:
         """About the bytes of each projection in memory."""
@@ -330,7 +364,7 @@ def _dense_matrices(
         sources = [
             (c, name, tensors[name]) for c, name in zip(stack.conversions, names, strict=True)
         ]
-        whole = stack.conversions[0].run(stack.name, sources)
+        whole = stack.conversions[0].run(stack.name, sources)[stack.name]
     whole = whole.mT if stack.transposed else whole
     if whole.shape != stack.shape:
         raise ValueError(f"{names[0]} gives {tuple(whole.shape)}; {stack.name} is {stack.shape}")

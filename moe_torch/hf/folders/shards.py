@@ -1,12 +1,15 @@
 """Cutting a stream of tensors into the safetensors files of a folder."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 from torch import Tensor
 
-from moe_torch.hf.folders.files import INDEX, WEIGHTS, write_json, write_tensors
+from moe_torch.hf.folders.files import INDEX, WEIGHTS, write_json, write_rows, write_tensors
+
+_MOST_JOINED_BYTES = 1 << 27
 
 
 class Shard(NamedTuple):
@@ -36,16 +39,40 @@ class Shards:
                 self.flush()
             self._pending[key] = tensor
             self._size += tensor.nbytes
-            is_wide = tensor.is_floating_point() and tensor.element_size() > 1
-            if key.endswith(".weight") and tensor.dim() > 1 and is_wide:
-                self.dense.append(key.removesuffix(".weight"))
+            self._note(key, tensor)
+
+    def add_rows(self, height: int, pieces: Iterable[Mapping[str, Tensor]]) -> None:
+        """Add tensors of ``height`` rows, of which each piece has the next ones.
+
+        Large ones go straight to a file of their own, so that they are never whole in memory.
+        """
+        first = next(pieces := iter(pieces))
+        size = sum(rows[0].nbytes for rows in first.values()) * height
+        if size > min(self._most_bytes, _MOST_JOINED_BYTES):
+            for key, rows in first.items():
+                self._note(key, rows)
+            write_rows(self._next_file(list(first), size), height, chain([first], pieces))
+            return
+        whole, start = {k: t.new_empty(height, *t.shape[1:]) for k, t in first.items()}, 0
+        for piece in chain([first], pieces):
+            for key, rows in piece.items():
+                whole[key][start : start + len(rows)] = rows
+            start += len(rows)
+        self.add(whole.items())
 
     def flush(self) -> None:
         if self._pending:
-            name = f"rank-{self._rank}-{len(self.written)}.safetensors"
-            write_tensors(self._folder / name, self._pending)
-            self.written.append(Shard(name, list(self._pending), self._size))
+            write_tensors(self._next_file(list(self._pending), self._size), self._pending)
             self._pending, self._size = {}, 0
+
+    def _next_file(self, keys: list[str], size: int) -> Path:
+        self.written.append(Shard(f"rank-{self._rank}-{len(self.written)}.safetensors", keys, size))
+        return self._folder / self.written[-1].name
+
+    def _note(self, key: str, tensor: Tensor) -> None:
+        is_wide = tensor.is_floating_point() and tensor.element_size() > 1
+        if key.endswith(".weight") and tensor.dim() > 1 and is_wide:
+            self.dense.append(key.removesuffix(".weight"))
 
 
 def name_shards(folder: Path, shards: list[Shard]) -> None:

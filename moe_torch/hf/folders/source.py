@@ -1,13 +1,12 @@
 """The folder that a model was loaded from, which holds what the model itself does not."""
 
-import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from moe_torch.hf.folders.files import CONFIG, SCHEME_FILES, TOKENIZER_FILES, Files
+from moe_torch.hf.folders.files import CONFIG, SCHEME_FILES, TOKENIZER_FILES, Files, copy_files
 
 _ATTRIBUTE = "_moe_torch_source"
 
@@ -40,6 +39,7 @@ class Source:
         snapshots: That folder, and then each export, which holds the same and can stand in for it.
         carried: The name of one tensor that the model does not use, if there is any.
         is_quantized: Whether the folder has a scheme of its own.
+        quantizes_others: Whether that covers weights which the model holds expanded.
         vocabulary: The rows of its embedding.
         whole_config: Its config, if the model is only the text part of what that describes.
         options: The keywords that changed the model, with which an adapter loads its base again.
@@ -48,6 +48,7 @@ class Source:
     snapshots: list[Snapshot]
     carried: str | None
     is_quantized: bool
+    quantizes_others: bool
     vocabulary: int
     whole_config: Any = None
     options: dict[str, Any] = field(default_factory=dict)
@@ -79,12 +80,8 @@ class Source:
         """Give an export the tokenizer, unless ``path`` has its own or this one no longer fits."""
         if vocabulary != self.vocabulary or any(path.glob("tokenizer*")):
             return
-        folders = [s.folder for s in self.snapshots if s.is_intact]
-        for file in (f for folder in folders[:1] for p in TOKENIZER_FILES for f in folder.glob(p)):
-            name = file.relative_to(folders[0])
-            if file.is_file() and not (path / name).exists():
-                (staged / name).parent.mkdir(exist_ok=True)
-                shutil.copyfile(file, staged / name)
+        if (snapshot := self.intact()) is not None:
+            copy_files(snapshot.folder, TOKENIZER_FILES, staged, path)
 
 
 def source_of(model: nn.Module) -> Source | None:

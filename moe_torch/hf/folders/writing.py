@@ -90,13 +90,21 @@ class Writer:
             return self._method != "mxfp4"
         return bool(self._keys) and self._original_format
 
+    def is_rearranged(self, name: str) -> bool:
+        """Whether a file holds a dense stack in another layout, which only a whole one can get."""
+        if name in self._schemes or self.is_by_expert(name):
+            return False
+        like = torch.empty(getattr(self.stacks[name], _leaf(name)).shape, device="meta")
+        stored = [tensor for _, tensor in self.tensors(name, [like], range(len(like)))]
+        return len(stored) > 1 or stored[0] is not like
+
     def tensors(
         self, name: str, parameters: Sequence[Tensor], numbers: range
     ) -> Iterator[tuple[str, Tensor]]:
         """What to store for these experts, given their rows of the stack's ``parameters``."""
         if name in self._schemes:
             stack = packed_of(self.stacks[name], _leaf(name), parameters)
-            yield from self._packed_tensors(name, stack, numbers)
+            yield from self.packed_tensors(name, stack, numbers)
         elif self.is_by_expert(name):
             for expert, matrix in zip(numbers, parameters[0], strict=True):
                 keys = self._keys[name][expert]
@@ -123,9 +131,10 @@ class Writer:
             keys.setdefault(own[place.target], {}).setdefault(place.expert, []).append(key)
         return keys
 
-    def _packed_tensors(
+    def packed_tensors(
         self, name: str, stack: Packed, numbers: range
     ) -> Iterator[tuple[str, Tensor]]:
+        """``tensors``, given the experts as a packed stack."""
         if self._method == "mxfp4":
             yield from zip(
                 (f"{self._name(name)}_{s}" for s in ("blocks", "scales")), stack[:2], strict=True

@@ -53,7 +53,7 @@ def skips_experts(model: nn.Module) -> bool:
 
 
 def check_peft_passes_factors(model: nn.Module) -> None:
-    """Before experts are packed or set to FP8: refuse a wrapper that reads their weights."""
+    """Before experts are packed or rounded: refuse a wrapper that reads their weights."""
     for name, layer in (peft_on_experts(model) if isinstance(model, nn.Module) else {}).items():
         from moe_torch.hf.peft import peft_internals
 

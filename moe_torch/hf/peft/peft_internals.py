@@ -12,7 +12,7 @@ from typing import Any
 import peft
 import torch
 from peft.tuners.lora import layer as lora
-from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
+from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer, check_adapters_to_merge
 from peft.utils.other import AuxiliaryTrainingWrapper, ModulesToSaveWrapper, TrainableTokensWrapper
 from torch import Tensor, nn
 
@@ -22,8 +22,10 @@ from moe_torch.internals.trial import has, mentions, trial
 from moe_torch.layers.common import baseline
 from moe_torch.layers.common.peft_wrappers import unwrapped
 from moe_torch.layers.experts.factors import Factors
+from moe_torch.layers.experts.merging import add_update
 from moe_torch.layers.experts.mlp import MLPExperts
 from moe_torch.layers.experts.quantize import EXPANDED, expand
+from moe_torch.ops.projection import Projection
 
 
 class ParamWrapper(lora.ParamWrapper):
@@ -45,9 +47,22 @@ class ParamWrapper(lora.ParamWrapper):
         kwargs["_lora"] = (*kwargs.get("_lora", ()), *own)
         return self.base_layer(x, *args, **kwargs)
 
-    def merge(self, *args: Any, **kwargs: Any) -> None:
+    def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
         self._expand()
-        super().merge(*args, **kwargs)
+        experts = self.get_base_layer()
+        if not (isinstance(experts, MLPExperts) and experts.storage.rounding):
+            return super().merge(safe_merge, adapter_names)
+        # PEFT rounds the update before it adds it, which can tip the rounding to the format.
+        names = [n for n in check_adapters_to_merge(self, adapter_names) if n in self.lora_A]
+        with torch.no_grad():
+            p = Projection(experts.storage.weight(experts, self.parameter_name))
+            for _, a, b, scale in (self._factors("", name) for name in names):
+                if safe_merge and not (a.isfinite().all() and b.isfinite().all()):
+                    raise ValueError(f"the adapter of {self.parameter_name} holds NaN or infinity")
+                p = p.with_lora(a, b, scale)
+            add_update(p)
+        self.merged_adapters += names
+        return None
 
     def unmerge(self) -> None:
         if self.merged:  # And quantised since.
@@ -57,8 +72,8 @@ class ParamWrapper(lora.ParamWrapper):
     def _expand(self) -> None:
         """PEFT writes its update into the weight."""
         experts = self.get_base_layer()
-        if isinstance(experts, MLPExperts) and experts.storage.needs_factors:
-            _check_can_merge(self)
+        _check_can_merge(self)
+        if isinstance(experts, MLPExperts) and experts.storage.is_packed:
             warnings.warn(f"{EXPANDED}; quantize_experts packs them again", stacklevel=1)
             resume = baseline.suspend_for_packing(experts)
             expand(experts)

@@ -13,7 +13,7 @@ from moe_torch.distributed.mesh.gloo import pause_at_exit_for
 from moe_torch.hf.adapters.guard import watch
 from moe_torch.hf.interface.experts_layout import uses_interface
 from moe_torch.hf.peft.accelerate import accelerate_experts, skips_experts
-from moe_torch.hf.trainer import parallel, private_api, reference
+from moe_torch.hf.trainer import engine, parallel, private_api, reference
 from moe_torch.hf.trainer.checkpoints import Checkpoints
 from moe_torch.hf.trainer.parallel import is_parallel
 from moe_torch.hf.wrappers import has_peft_adapter
@@ -38,7 +38,8 @@ def attach(trainer: Trainer, *, per_layer: bool = False) -> Trainer:
     - Checkpoints hold all that trains, and a resumed run equals an unbroken one. With adapters
       they leave out the frozen weights, and are in PEFT's format. What they could not hold is
       refused before the first step.
-    - With packed experts, TRL's reference model gets the same ones.
+    - With packed or rounded experts, TRL's reference model gets the same ones.
+    - With ``use_vllm``, TRL sends the engine ``named_weights``.
     - A parallelized model is wrapped in ``ddp``, unless you call ``fsdp(trainer.model)``. Its
       checkpoints resume on any number of ranks.
 
@@ -54,6 +55,7 @@ def attach(trainer: Trainer, *, per_layer: bool = False) -> Trainer:
     private_api.check_private_parts(trainer)
     _check(trainer)
     parallel.check(trainer)
+    engine.connect(trainer)
     _prepare(trainer)
     if isinstance(existing := vars(trainer).get("_moe_torch"), _Attachment):
         existing.per_layer = per_layer
@@ -63,6 +65,7 @@ def attach(trainer: Trainer, *, per_layer: bool = False) -> Trainer:
     class RoutingCallback(transformers.TrainerCallback):
         def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
             _check(attachment.trainer)
+            engine.connect(attachment.trainer)
             _prepare(attachment.trainer)  # model_init makes a new model for each run.
             checkpoints.check_can_save()
             if find_rules(attachment.trainer.model):
@@ -139,7 +142,7 @@ def _prepare(trainer: Any) -> None:
                 "['experts.gate_up_proj', 'experts.down_proj'])",
                 stacklevel=3,
             )
-        reference.match_packed_experts(trainer)
+        reference.match_experts(trainer)
     if _is_balanced(model):
         private_api.switch_off_trl_balance_loss(trainer)
 

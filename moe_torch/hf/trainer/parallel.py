@@ -31,7 +31,6 @@ _REFUSED = {
     "auto_find_batch_size": "one rank would retry alone",
     "save_on_each_node": "all ranks write one checkpoint",
     "use_liger_kernel": "it replaces modules, and bypasses the wrapper",
-    "use_vllm": "it needs whole weights",
     "use_transformers_paged": "ranks would run different numbers of forwards",
     "use_transformers_continuous_batching": "ranks would run different numbers of forwards",
     "sync_ref_model": "it needs whole weights",

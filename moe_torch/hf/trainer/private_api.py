@@ -1,6 +1,7 @@
 """The private parts of ``Trainer`` and of TRL's trainers that ``attach`` reads or wraps."""
 
 import inspect
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from moe_torch.internals.trial import changed, has, mentions, names_in, trial
@@ -16,7 +17,7 @@ PARALLEL_METHODS = (
 )
 ACCELERATOR_METHODS = ("prepare_model", "unwrap_model", "clip_grad_norm_")
 
-_STEPS = "current_gradient_accumulation_steps"
+_STEPS, _WEIGHTS = "current_gradient_accumulation_steps", "_iter_named_params"
 # These trainers of TRL compare with a reference, and we read these of their arguments.
 _WITH_REFERENCE = {
     "DPOTrainer": ("precompute_ref_log_probs", "sync_ref_model"),
@@ -90,6 +91,23 @@ def reference_of(trainer: Any) -> Any:
     """The separate model that one of TRL's trainers compares with, if it has one."""
     has_one = any(kind.__name__ in _WITH_REFERENCE for kind in _trl_classes(trainer))
     return trainer.ref_model if has_one else None
+
+
+def sender_of(trainer: Any) -> Any:
+    """What sends a trainer's weights to vLLM, if it has the one that most of TRL's share."""
+    if (sender := vars(trainer).get("vllm_generation")) is None:
+        return None
+    try:
+        has(sender, _WEIGHTS)
+        mentions(type(sender).sync_weights, _WEIGHTS)
+    except AttributeError as error:
+        raise changed("trl", "attach with use_vllm", repr(error)) from error
+    return sender
+
+
+def set_weights(sender: Any, weights: Callable[[], Iterator[tuple[str, Any]]]) -> None:
+    """Have each of a sender's updates take these names and tensors."""
+    setattr(sender, _WEIGHTS, weights)
 
 
 def _trl_classes(trainer: Any) -> list[type]:

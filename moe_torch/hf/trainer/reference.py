@@ -1,8 +1,6 @@
-"""The other copies of the policy that TRL's trainers use: the reference, and vLLM's."""
+"""The reference model that some of TRL's trainers compare the policy with."""
 
 from typing import Any
-
-from torch import nn
 
 from moe_torch.hf.blocks import settings
 from moe_torch.hf.blocks.block import converted_blocks
@@ -20,11 +18,6 @@ from moe_torch.training.gates import find_rules
 
 def check(trainer: Any) -> None:
     model = trainer.model
-    if vars(trainer.args).get("use_vllm") and (cause := _unknown_to_vllm(model)) is not None:
-        raise ValueError(
-            f"use_vllm would generate with another policy, as TRL does not send {cause}; turn it "
-            "off, or use dense experts with PEFT's target_parameters"
-        )
     if not private_api.is_own_reference(trainer):
         return
     if any(rules.bias_rate for rules in find_rules(model)):
@@ -40,37 +33,27 @@ def check(trainer: Any) -> None:
             )
 
 
-def match_packed_experts(trainer: Any) -> None:
-    """TRL loads its reference again from the folder, and so with other weights than packed ones."""
+def match_experts(trainer: Any) -> None:
+    """TRL loads its reference again from the folder, and so neither packed nor rounded."""
     model, reference = trainer.model, private_api.reference_of(trainer)
     is_packed = any(isinstance(m, MLPExperts) and m.storage.is_packed for m in model.modules())
-    if reference is None or not is_packed or converted_blocks(reference):
+    roundings = settings.roundings(model)
+    if reference is None or not (is_packed or roundings) or converted_blocks(reference):
         return
     if vars(reference).get("name_or_path") != vars(base_of(model)).get("name_or_path"):
         return  # The user has chosen another model.
     adapters = (m for m in model.modules() if isinstance(m, LowRankAdapter))
     is_used = vars(trainer.args).get("precompute_ref_log_probs")
     is_tuned = any(adapter.pair(side)[1].any() for adapter in adapters for side in adapter.sizes)
-    if is_used or is_tuned or is_parallel(model):
+    if is_used or (is_packed and (is_tuned or is_parallel(model))):
         raise ValueError(
-            "the trainer's reference model has dense experts, and the policy packed ones. Pass "
-            "ref_model=, loaded as the policy was; or call replace_moe_layer, quantize_experts and "
-            "load_lora on trainer.ref_model"
+            "the trainer's reference model has dense experts, and the policy packed or rounded "
+            "ones. Pass ref_model=, loaded as the policy was; or call replace_moe_layer, "
+            "quantize_experts and load_lora on trainer.ref_model"
         )
     found, prefetcher = find_experts(replace_moe_layer(reference)), Prefetcher()
+    settings.restore_roundings(reference, roundings)
     for (path, theirs), ours in zip(found.items(), find_experts(model).values(), strict=True):
         if ours.storage.is_packed:  # The two then share the memory.
             stacks = [ours.storage.weight(ours, name) for name in ours.storage.names]
             hold(theirs, stacks, path, prefetcher=prefetcher if ours.storage.is_offloaded else None)
-
-
-def _unknown_to_vllm(model: nn.Module) -> str | None:
-    for module in model.modules():
-        if isinstance(module, LowRankAdapter):
-            return "the adapters of add_lora"
-        if isinstance(module, MLPExperts) and module.storage.is_frozen:
-            return "packed or offloaded experts"
-    for block in converted_blocks(model).values():
-        if found := settings.differences(block, block._family.scoring["top_k"]):
-            return f"the routers' {next(iter(found))}"
-    return None

@@ -99,8 +99,11 @@ class Sharding(Protocol):
     def expert_indices(self) -> list[int]:
         """The global numbers of this rank's experts."""
 
-    def local(self, name: str, parameter: Tensor) -> Tensor:
-        """This rank's part as a plain tensor, laid out like an unsharded parameter."""
+    def local(self, name: str, parameter: Tensor, casts: bool = True) -> Tensor:
+        """This rank's part as a plain tensor, laid out like an unsharded parameter.
+
+        If it ``casts``, the part has the dtype of the products.
+        """
 
     def share(self, name: str, whole: Tensor) -> Tensor:
         """The same for a factor that every rank holds whole, as the adapter's ``name``."""

@@ -3,23 +3,22 @@
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from moe_core import checks
 from moe_torch.formats import packed
 from moe_torch.formats.elements import Matrix
 from moe_torch.formats.packed import Packed
 from moe_torch.formats.scratch import Scratch
+from moe_torch.formats.updates import merged
 from moe_torch.layers.experts.factors import SIDES
 from moe_torch.layers.experts.lora import LowRankAdapter, find_adapters
 from moe_torch.layers.experts.mlp import MLPExperts
 from moe_torch.layers.experts.quantize import EXPANDED, expand
 from moe_torch.layers.experts.weights import hold
 from moe_torch.ops.projection import Projection
-from moe_torch.ops.tensors import no_autocast
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -77,21 +76,18 @@ def merge_lora(model: Model, *, requantize: bool = False) -> Model:
         else:
             expand(experts)
             for p in experts.storage.projections(experts):
-                for expert, weight in enumerate(p.data if isinstance(p.data, Tensor) else ()):
-                    weight.copy_(merged(weight, p, expert))
+                add_update(p)
         del experts.adapter
         experts.adapter = None
     return model
 
 
-def merged(weight: Tensor, p: Projection, expert: int) -> Tensor:
-    """One expert's ``weight`` with its update, in at least fp32, so that it is rounded once."""
-    if p.lora_a is None or p.lora_b is None:
-        return weight
-    wide = checks.wide_dtype(weight.dtype)
-    a, b = (factor[expert].to(weight.device, wide) for factor in (p.lora_a, p.lora_b))
-    with no_autocast(weight):
-        return torch.addmm(weight.to(wide), b, a, alpha=p.lora_scale)
+def add_update(p: Projection) -> None:
+    """Add a dense projection's adapter to its weights, in place."""
+    if isinstance(p.data, Tensor) and p.lora_a is not None and p.lora_b is not None:
+        scratch = Scratch(p.data.device)
+        for weight, a, b in zip(p.data, p.lora_a, p.lora_b, strict=True):
+            merged(weight, a, b, p.lora_scale, weight, scratch)
 
 
 def _choose_scales(found: Mapping[str, MLPExperts]) -> dict[str, list[bool]]:
@@ -116,7 +112,7 @@ def _choose_scales(found: Mapping[str, MLPExperts]) -> dict[str, list[bool]]:
         raise ValueError(
             "requantize=True would lose the fine-tune, as most of the update rounds away; keep the "
             "adapter apart with moe_torch.hf.save_lora, or merge into dense experts with "
-            "merge_lora(model)"
+            "merge_lora(model). To ship them packed, train with set_expert_precision"
         )
     return rescales
 
@@ -126,7 +122,8 @@ def _weights(stack: Packed, p: Projection) -> Iterator[tuple[Tensor, Tensor]]:
     scratch = Scratch(stack.values.device)
     for expert in range(stack.shape[0]):
         weight = stack.unpack(expert, torch.float32, scratch)
-        yield weight, merged(weight, p, expert)
+        a, b = (factor[expert] for factor in (p.lora_a, p.lora_b) if factor is not None)
+        yield weight, merged(weight, a, b, p.lora_scale, torch.empty_like(weight), scratch)
 
 
 def _rounded(weight: Tensor, stack: Packed, expert: int, rescale: bool) -> Matrix:
@@ -136,8 +133,9 @@ def _rounded(weight: Tensor, stack: Packed, expert: int, rescale: bool) -> Matri
 
 
 def _packed_again(p: Projection, rescale: bool) -> Tensor | Packed:
-    if not isinstance(stack := p.data, Packed) or p.lora_a is None:
-        return stack
+    stack: Any = p.data
+    if not isinstance(stack, Packed) or p.lora_a is None:
+        return stack  # type: ignore[no-any-return]
     matrices = (
         _rounded(after, stack, e, rescale)
         if rescale or not torch.equal(before, after)

@@ -12,6 +12,7 @@ from moe_torch.layers.common.init import (
     check_sizes,
     checked_factory,
     initialize,
+    is_dtensor,
     weight_std,
 )
 from moe_torch.layers.common.protocols import Loans
@@ -20,6 +21,7 @@ from moe_torch.layers.experts.recompute import Recompute
 from moe_torch.layers.experts.weights import Storage
 from moe_torch.ops.activations import Activation
 from moe_torch.ops.mlp import check_projections, check_settings, run_experts
+from moe_torch.ops.projection import Projection
 from moe_torch.ops.spec import Spec
 
 # These are the arguments of check_settings, in its order.
@@ -144,7 +146,10 @@ class MLPExperts(internals.CastAwareModule):
         offloaded = storage.prefetcher is not None
         check_projections(x, up, down, self.gated, storage.names, offloaded)
         if storage.precision is not None:
-            storage.check_fp8(self, "this layer")
+            storage.check_precision(self, "this layer")
+            if (format := storage.rounding) is not None:
+                self._check_factors(up, down)
+                up, down = up.rounded(format), down.rounded(format)
         if recompute.mode is not None or _loans is not None:
             checks.check_routing(routing)  # These two read it before run_experts checks it.
             held = up.data.shape[0] + (0 if _loans is None else _loans.count)
@@ -212,7 +217,16 @@ class MLPExperts(internals.CastAwareModule):
         # The constructor checks its settings together, and then sets the storage.
         if name in _SETTINGS and "storage" in vars(self):
             check_settings(*(value if key == name else getattr(self, key) for key in _SETTINGS))
+        # FSDP puts the gathered weight in the shard's place, in its policy's dtype.
+        is_gathered = name == "down_proj" and self.storage.rounding and is_dtensor(self.down_proj)
+        if is_gathered and value.dtype != self.down_proj.dtype:
+            raise ValueError(mixed_precision_refusal(self.storage.rounding))
         super().__setattr__(name, value)
+
+    def _check_factors(self, *projections: Projection) -> None:
+        factors = (p.lora_a for p in projections if p.lora_a is not None)
+        if any(a.element_size() < 4 for a in factors) and internals.is_fsdp_managed(self):
+            raise ValueError(mixed_precision_refusal(self.storage.rounding))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -224,6 +238,14 @@ class MLPExperts(internals.CastAwareModule):
     def _intercept_cast(self, cast: internals.Cast) -> internals.Cast:
         mapped = set(self.storage.tensors(self).values()) if self.storage.is_offloaded else set()
         return lambda tensor: tensor if tensor in mapped else cast(tensor)
+
+
+def mixed_precision_refusal(format: str | None) -> str:
+    return (
+        f"precision={format!r} must round the weights that will be saved, and FSDP's param_dtype "
+        "hands it narrower copies; leave param_dtype out, keep adapters in float32, and use "
+        "torch.autocast"
+    )
 
 
 def _before_loading(experts: MLPExperts, state: dict[str, Any], prefix: str, *_: Any) -> None:

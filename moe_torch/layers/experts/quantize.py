@@ -1,5 +1,6 @@
 """Packing the experts' weights, and expanding them again."""
 
+from dataclasses import replace
 from typing import TypeVar
 
 import torch
@@ -11,6 +12,7 @@ from moe_torch.formats.packed import FORMATS, Packed
 from moe_torch.formats.scratch import Scratch
 from moe_torch.layers.common import baseline
 from moe_torch.layers.common.init import checked_factory
+from moe_torch.layers.common.peft_wrappers import adapted_stack, unwrapped
 from moe_torch.layers.experts.mlp import MLPExperts, find_experts
 from moe_torch.layers.experts.weights import hold
 
@@ -23,9 +25,16 @@ EXPANDED = "merging has expanded the packed experts to dense weights, which take
 def pack_experts(model: nn.Module, format: str) -> None:
     """``quantize_experts``, but for PEFT's wrappers."""
     checks.check_option("format", format, tuple(FORMATS))
-    found = {n: e for n, e in find_experts(model).items() if _needs_packing(n, e, format)}
+    every = find_experts(model)
+    wrapped = {unwrapped(module) for module in model.modules() if adapted_stack(module)}
+    found = {
+        path: experts
+        for path, experts in every.items()
+        if _needs_packing(path, experts, format, experts.adapter is not None or experts in wrapped)
+    }
     for path, experts in found.items():
         resume = baseline.suspend_for_packing(experts)
+        experts.storage = replace(experts.storage, precision=None)
         hold(experts, [pack_stack(dense, format) for dense in _dense_stacks(experts)], path)
         resume()
 
@@ -90,13 +99,18 @@ def expand(experts: MLPExperts, dtype: torch.dtype | None = None) -> None:
     hold(experts, stacks, "")
 
 
-def _needs_packing(path: str, experts: MLPExperts, format: str) -> bool:
+def _needs_packing(path: str, experts: MLPExperts, format: str, is_adapted: bool) -> bool:
     """Raises if these experts cannot be packed."""
     experts.storage.check_whole(experts, path, "call quantize_experts before parallelize or FSDP")
-    if experts.precision is not None:
+    if experts.precision is not None and experts.storage.rounding != format:
         raise ValueError(
-            f"{path or 'model'} has precision={experts.precision!r}, which needs dense weights; "
-            "call set_expert_precision(model, None) first"
+            f"{path or 'model'} has precision={experts.precision!r}, and packing to {format!r} "
+            "would change its outputs; call set_expert_precision(model, None) first"
+        )
+    if experts.precision is not None and is_adapted:
+        raise ValueError(
+            f"{path or 'model'} rounds its weights together with their adapters; call merge_lora "
+            "or PEFT's merge_and_unload first"
         )
     if (storage := experts.storage).is_frozen:
         if {packing.format for packing in storage.packings.values()} == {format}:

@@ -6,12 +6,15 @@ every collective takes them, and they are sharded and saved as any other paramet
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from moe_torch.formats import packed
 from moe_torch.formats.packed import Packed
+from moe_torch.formats.rounded import ROUNDINGS
 from moe_torch.layers.common.baseline import IS_MAPPED
 from moe_torch.layers.common.init import is_dtensor
 from moe_torch.layers.common.protocols import Dim, Sharding
@@ -22,6 +25,7 @@ from moe_torch.ops.projection import Projection
 
 # This stands for MLPExperts, which imports this module.
 Experts = Any
+PRECISIONS = (None, "fp8", *ROUNDINGS)
 
 
 class Packing(NamedTuple):
@@ -91,6 +95,11 @@ class Storage:
         return bool(self.packings) or self.prefetcher is not None
 
     @property
+    def rounding(self) -> str | None:
+        """The format that the experts train for, if ``precision`` names one."""
+        return self.precision if self.precision in ROUNDINGS else None
+
+    @property
     def needs_factors(self) -> bool:
         """Whether an adapter must hand over its factors, as it cannot add ``BA`` to the weights."""
         return self.is_frozen or self.sharding is not None or self.precision is not None
@@ -128,7 +137,7 @@ class Storage:
             return packing.read([self._local(key, getattr(experts, key)) for key in packing.names])
         weight: Tensor = getattr(experts, name)
         if self.sharding is not None:
-            weight = self.sharding.local(name, weight)
+            weight = self.sharding.local(name, weight, self.rounding is None)
         if self.prefetcher is not None and weight.requires_grad:
             raise ValueError(self.refusal("be trained", name))
         return weight.mT if experts.transposed else weight
@@ -150,7 +159,7 @@ class Storage:
             return pair[0], pair[1]
         own = () if adapter is None else adapter()
         if sharding is not None:
-            own = [factors.cut(sharding.local) for factors in own]
+            own = [f.cut(partial(sharding.local, casts=self.rounding is None)) for f in own]
             wrapped = [factors.cut(sharding.share) for factors in wrapped]
         return adapted(pair, (*own, *wrapped))
 
@@ -184,7 +193,23 @@ class Storage:
         if self.sharding is not None or is_dtensor(experts.down_proj):
             raise ValueError(f"{name or 'model'} is sharded; {way_out}")
 
-    def check_fp8(self, experts: Experts, name: str) -> None:
+    def check_precision(self, experts: Experts, name: str) -> None:
+        """Require weights that ``precision`` can round."""
+        if self.precision == "fp8":
+            self._check_fp8(experts, name)
+        elif (format := self.precision) is not None:
+            if self.is_packed:
+                raise ValueError(
+                    f"precision={format!r} rounds dense weights, but {name} has packed experts, "
+                    "from which a small update would round away; load the 16-bit model without "
+                    "quantize=, and with offload=True if it is too large"
+                )
+            if self.sharding is not None:
+                check_unsplit(format, self.sharding.parts, name)
+            for leaf, side in zip(self.names, SIDES, strict=True):
+                packed.check_size(f"{name}'s {leaf}", matrix_shape(experts, side), format)
+
+    def _check_fp8(self, experts: Experts, name: str) -> None:
         if self.is_frozen:
             raise ValueError(
                 f"precision='fp8' rounds dense weights on their device, but {name} has packed or "
@@ -208,6 +233,14 @@ class Storage:
 
     def _local(self, name: str, parameter: Tensor) -> Tensor:
         return parameter if self.sharding is None else self.sharding.local(name, parameter)
+
+
+def check_unsplit(format: str, parts: int, name: str) -> None:
+    if parts > 1:
+        raise ValueError(
+            f"precision={format!r} rounds each of {name}'s experts whole, so tensor_dim cannot "
+            "split them; name that dimension in expert_dims instead"
+        )
 
 
 def matrix_shape(experts: Experts, side: str) -> tuple[int, int]:

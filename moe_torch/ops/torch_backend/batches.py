@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from moe_torch.formats.packed import Packed
 from moe_torch.internals import gathered_dots
+from moe_torch.ops.projection import Stack
 from moe_torch.ops.torch_backend import blas, cpu
 
 # One call for all experts: a grouped product with the tokens as rows or as columns, or one dot
@@ -38,7 +38,7 @@ def most_batched_rows(like: Tensor) -> int:
     return 8 if cpu.is_amd() else 0  # MKL's code for Intel's CPUs gains nothing from a batch.
 
 
-def suits_dots(like: Tensor, mean_rows: float, *stacks: Tensor | Packed) -> bool:
+def suits_dots(like: Tensor, mean_rows: float, *stacks: Stack) -> bool:
     """Not where ``blas.linear`` takes dot products itself, or MKL has tuned code for one row."""
     faster = not blas.is_widened(like) if like.element_size() == 2 else cpu.is_amd()
     return (faster and mean_rows <= _MOST_DOT_ROWS) and all(
@@ -47,9 +47,7 @@ def suits_dots(like: Tensor, mean_rows: float, *stacks: Tensor | Packed) -> bool
     )
 
 
-def grouping(
-    like: Tensor, mean_rows: float, calls: int, *stacks: Tensor | Packed
-) -> Grouping | None:
+def grouping(like: Tensor, mean_rows: float, calls: int, *stacks: Stack) -> Grouping | None:
     """How torch's grouped product runs fastest on these, or None if so many ``calls`` beat it."""
     if calls * _EXPERTS_PER_CALL < stacks[0].shape[0] or blas.is_widened(like):
         return None
@@ -79,7 +77,7 @@ def grouped_linear(
     return gathered_dots(rows, stack.flatten(0, 1), left, right).view(count, outputs)
 
 
-def _suits_grouped_mm(like: Tensor, stack: Tensor | Packed) -> bool:
+def _suits_grouped_mm(like: Tensor, stack: Stack) -> bool:
     """It has no fp64, and needs strides of a multiple of 16 bytes."""
     return (
         (isinstance(stack, Tensor) and stack.dtype == like.dtype != torch.float64)

@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from moe_torch.formats.packed import Packed
+from moe_torch.ops.projection import Stack
 from moe_torch.ops.torch_backend import blas, cpu, layouts
 from moe_torch.ops.torch_backend.unpacking import Unpacker
 
@@ -38,7 +38,7 @@ class Block:
     def project(
         self,
         rows: Tensor,
-        weight: Tensor | Packed,
+        weight: Stack,
         bias: Tensor | None,
         out: Tensor,
         scratch: bool = True,

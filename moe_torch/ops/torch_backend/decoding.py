@@ -5,9 +5,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from moe_torch.formats.packed import Packed
+from moe_torch.formats.rounded import Rounded
 from moe_torch.ops.activations import activate, activation_of
 from moe_torch.ops.backend import Operands
-from moe_torch.ops.projection import Projection
+from moe_torch.ops.projection import Projection, Stack
 from moe_torch.ops.torch_backend import batches, blas, layouts
 from moe_torch.ops.torch_backend.decoding_plan import MOST_COPIES, Plan, plan_rows
 from moe_torch.ops.torch_backend.integer_products import packed_linear
@@ -45,7 +46,7 @@ def _project(rows: Tensor, p: Projection, plan: Plan) -> Tensor:
         out = _multiply(rows, p.data, plan)
     if p.bias is not None:
         out.add_(p.bias.index_select(0, plan.experts).to(rows.dtype))
-    if p.lora_a is None or p.lora_b is None:
+    if p.lora_a is None or p.lora_b is None or type(p.data) is Rounded:
         return out
     if rows.shape[0] > MOST_COPIES:
         low = _multiply(rows, p.lora_a, plan)
@@ -55,10 +56,13 @@ def _project(rows: Tensor, p: Projection, plan: Plan) -> Tensor:
     return out
 
 
-def _multiply(rows: Tensor, stack: Tensor | Packed, plan: Plan) -> Tensor:
+def _multiply(rows: Tensor, stack: Stack, plan: Plan) -> Tensor:
     sizes = [run.experts * run.rows for run in plan.runs]
     if isinstance(stack, Packed):
         return packed_linear(rows, sizes, stack, [run.first for run in plan.runs])
+    if isinstance(stack, Rounded):  # The integer products round otherwise than the dense ones.
+        busy = stack.pack([run.first for run in plan.runs])
+        return packed_linear(rows, sizes, busy, list(range(len(sizes))))
     parts = zip(plan.runs, rows.split_with_sizes(sizes), strict=True)
     return torch.cat(
         [

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from moe_torch.formats.rounded import Rounded
 from moe_torch.ops.projection import Projection, ProjectionGradients
 from moe_torch.ops.torch_backend.blocks import Block
 
@@ -18,7 +19,7 @@ def project(
     rows: Tensor, p: Projection, block: Block, out: Tensor, keep: bool = False
 ) -> Projected:
     """Apply ``p`` to the block's rows: in ``out``, or without ``keep`` wherever is cheapest."""
-    low = _low(rows, p, block)
+    low = None if type(p.data) is Rounded else _low(rows, p, block)
     out = block.project(rows, p.data, p.bias, out, scratch=not keep)
     if low is not None and p.lora_b is not None:
         block.add_product(low, p.lora_b, out)

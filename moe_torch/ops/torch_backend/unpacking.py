@@ -1,9 +1,9 @@
-"""Packed weights as the dense matrices that a product takes, one expert at a time."""
+"""Packed and rounded weights as the dense matrices of a product, one expert at a time."""
 
 from torch import Tensor
 
-from moe_torch.formats.packed import Packed
 from moe_torch.formats.scratch import Scratch
+from moe_torch.ops.projection import Stack
 
 
 class Unpacker:
@@ -13,8 +13,8 @@ class Unpacker:
         self._dtype = like.dtype  # Also where products widen, or dense twins would round otherwise.
         self._scratch = Scratch(like.device)
 
-    def __call__(self, stack: Tensor | Packed, expert: int) -> Tensor:
-        if isinstance(stack, Packed):
+    def __call__(self, stack: Stack, expert: int) -> Tensor:
+        if not isinstance(stack, Tensor):
             return stack.unpack(expert, self._dtype, self._scratch)
         if stack.dtype != self._dtype:  # Offloaded weights are not cast beforehand.
             return self._scratch.get("cast", self._dtype, *stack.shape[1:]).copy_(stack[expert])

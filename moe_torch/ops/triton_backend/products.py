@@ -6,6 +6,7 @@ from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor
 
 from moe_torch.formats.packed import Packed
+from moe_torch.formats.rounded import Rounded
 from moe_torch.kernels import projections
 from moe_torch.ops.activations import Nonlinearity
 from moe_torch.ops.projection import Projection
@@ -116,7 +117,9 @@ def _launch(
     """Cover the rows by ``p``'s outputs. ``rest`` are the arguments that only this kernel has."""
     weight, shape, in_fp8 = p.data, p.data.shape, rows.fp8 is not None
     low, lora_b, rank = None, None, 0
-    if p.lora_b is not None:
+    if isinstance(weight, Rounded):  # torch's operations round it, for this one launch.
+        weight = weight.dense(rows.matrix.dtype)
+    elif p.lora_b is not None:
         low, lora_b, rank = low_rank(rows, p, groups), p.lora_b.contiguous(), p.lora_b.shape[2]
     weights: tuple[Any, ...]
     strides: tuple[int | None, ...] = (None, None, None)

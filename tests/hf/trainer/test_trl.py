@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from moe_torch import add_lora, quantize_experts, record_routing
+from moe_torch import add_lora, quantize_experts, record_routing, set_expert_precision
 from moe_torch.hf import attach, from_pretrained, load_lora, replace_moe_layer
 from tests.hf.folders.samples import small
 from tests.hf.models import assert_close, batch, save_with_tokenizer, tiny, transformers
@@ -153,19 +153,12 @@ def test_the_reference_model_has_the_policys_packed_experts(kind, key, idle, tmp
     assert logged(again, key)[0] == pytest.approx(idle, abs=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("prepare", "cause"),
-    [
-        (lambda model: add_lora(model, 2, 4), "add_lora"),
-        (lambda model: quantize_experts(model, "int8"), "packed"),
-        (lambda model: replace_moe_layer(model, bias_rate=0.1), "bias_rate"),
-    ],
-)
-def test_an_engine_that_would_get_another_policy_is_refused(prepare, cause, folder, tmp_path):
-    trainer = trainer_for("GRPO", prepare(from_pretrained(folder)), folder, tmp_path, beta=0.0)
-    trainer.args.use_vllm = True  # Given to the trainer, it would start vLLM.
-    with pytest.raises(ValueError, match=f"use_vllm.*{cause}"):
-        attach(trainer)
+def test_the_reference_model_is_rounded_as_the_policy_is(folder, tmp_path):
+    model = set_expert_precision(add_lora(from_pretrained(folder), 2, 8), "int8")
+    trainer = attach(trainer_for("DPO", model, folder, tmp_path))
+    assert torch.equal(logits(trainer.ref_model), logits(model))
+    trainer.train()
+    assert torch.equal(logits(from_pretrained(tmp_path / "checkpoint-4")), logits(model))
 
 
 def test_a_router_that_would_move_the_reference_model_is_refused(folder, tmp_path):
