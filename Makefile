@@ -55,11 +55,7 @@ api: $(VENV)/ready
 
 # Installs nothing and needs no network: it uses the torch, Triton and pytest of $(PYTHON).
 gpu:
-	$(PYTHON) -c "import torch; torch.cuda.is_available() or exit('make gpu: torch sees no GPU')"
-	$(PYTHON) -m moe_torch check
-	MOE_TORCH_TUNE=0 $(PYTHON) -m pytest -q -n 8 -k "cuda or gpu or kernels" \
-		--ignore tests/kernels/test_compile.py tests
-	$(PYTHON) -m moe_torch bench --device cuda
+	$(PYTHON) -m benchmarks.gpu $(FLAGS)
 
 PINS ?= -c requirements-dev.txt
 $(VENV)/ready: pyproject.toml requirements-dev.txt

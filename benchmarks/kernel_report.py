@@ -10,9 +10,12 @@ import argparse
 import contextlib
 import dataclasses
 import itertools
+import math
+import os
 import re
 import subprocess
 import tempfile
+from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -20,6 +23,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from moe_torch.formats.packed import FORMATS
 from moe_torch.layers.experts.quantize import pack_stack
 from moe_torch.ops import triton_backend
 from moe_torch.ops.activations import nonlinearity_of
@@ -83,6 +87,10 @@ class Resources(NamedTuple):
     shared_kib: float
     registers: int
     spilled: int  # Bytes for each thread.
+    # On sm_90: the main loop's cycles of issuing instructions for each cycle of the tensor cores,
+    # and whether it goes on while a product runs.
+    issue: float | None = None
+    overlaps: bool | None = None
 
 
 class StandInDriver:
@@ -103,7 +111,7 @@ class StandInDriver:
 
 def only(plan, tile):
     """A plan that takes this tile, whatever tuning would choose."""
-    return dataclasses.replace(plan, tiles=(tile,), may_tune=False)
+    return dataclasses.replace(plan, tiles=(tile,), tuning=None)
 
 
 @contextlib.contextmanager
@@ -179,12 +187,7 @@ def compile_launch(arch, call, device=None):
 def resources(arch, call):
     compiled = compile_launch(arch, call)
     if "cubin" in compiled.asm:
-        code = compiled.asm["ptx"]
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            file.write(compiled.asm["cubin"])
-            file.flush()
-            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
-            usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        code, usage = compiled.asm["ptx"], _dump(compiled, "-res-usage")
         registers, spilled = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
     else:
         code = compiled.asm["amdgcn"]
@@ -195,6 +198,9 @@ def resources(arch, call):
     notes = [f"{compiled.metadata.num_warps} warps"]
     notes += ["persistent"] * bool(call.options.get("PERSISTENT"))
     notes += ["descriptors"] * ("cp.async.bulk.tensor" in code)
+    notes += ["pairs"] * bool(call.options.get("PAIRS"))
+    notes += ["scratch"] * bool(call.options.get("GROUP"))
+    has_loop = product and product[0] == "wgmma" and "BLOCK_K" in call.options
     in_fp8 = re.search(r"mma\S*\.e4m3\.e4m3|tcgen05\.mma\S*kind::f8f6f4", code)
     return Resources(
         call.kernel.__name__,
@@ -204,7 +210,48 @@ def resources(arch, call):
         compiled.metadata.shared / 1024,
         int(registers),
         int(spilled),
+        *(_main_loop(compiled, math.prod(blocks)) if has_loop and not in_fp8 else ()),
     )
+
+
+def _dump(compiled, flag):
+    tool = Path(triton.knobs.nvidia.cuobjdump.path)
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        variables = os.environ | {"PATH": str(tool.parent)}  # It runs nvdisasm, which lies there.
+        options = {"capture_output": True, "text": True, "check": True, "env": variables}
+        return subprocess.run([tool, flag, file.name], **options).stdout
+
+
+def _main_loop(compiled, work):
+    """The main loop is the longest backward branch around a product, of ``work`` multiplications.
+
+    A processor's tensor cores do 2,048 of those in a cycle, and it issues 4 warps' instructions.
+    """
+    found = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", _dump(compiled, "-sass"))
+    code, loops = [(int(address, 16), text) for address, text in found], []
+    for end, text in code:
+        if (branch := re.search(r"BRA.*0x([0-9a-f]+)", text)) and int(branch[1], 16) < end:
+            loops.append([text for at, text in code if int(branch[1], 16) <= at <= end])
+    body = max((loop for loop in loops if any("HGMMA" in t for t in loop)), key=len, default=None)
+    if body is None:
+        return None, None
+    issue = len(body) * compiled.metadata.num_warps / 4 / (work / 2048)
+    return issue, not any(re.search(r"WARPGROUP\.DEPBAR\.LE gsb0, 0x0\b", text) for text in body)
+
+
+def packed_loops(
+    arch,
+    format,
+    candidate,
+):
+    """The resources of the four products of a step over packed weights, or dense ones for None."""
+    with recording(arch, candidate) as calls:
+        step(SHAPES["qwen3-8k"], format=format)
+    # A step through scratch launches each product once for each group of experts.
+    products = {(c.kernel, c.args[12:14]): c for c in calls if "PAIRS" in c.options}
+    return [resources(arch, call) for call in products.values()]
 
 
 def _buffers(ir, code):
@@ -259,11 +306,24 @@ def print_table(header, rows):
     print()
 
 
+def print_packed_loops(candidates):
+    print("On sm_90 at qwen3-8k: cycles of issuing for each cycle of the tensor cores\n")
+    rows = []
+    for format, candidate in [(None, 0), *itertools.product(FORMATS, candidates)]:
+        loops = packed_loops("sm_90", format, candidate)
+        cells = [f"{loop.issue:.2f}{'' if loop.overlaps else ', waits'}" for loop in loops]
+        worst = (max(getattr(v, name) for v in loops) for name in ("registers", "spilled"))
+        rows.append((format or "bf16", loops[0].tile, *cells, *worst))
+    products = ("Up", "Down", "Down, backward", "Up, backward")
+    print_table(("Weights", "Tile", *products, "Registers", "Spills"), rows)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--arch", nargs="+", choices=ARCHITECTURES, default=list(ARCHITECTURES))
     parser.add_argument("--shape", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--candidates", action="store_true", help="add the tiles that tuning tries")
+    parser.add_argument("--packed", action="store_true", help="only the loops over packed weights")
     args = parser.parse_args()
     if launch.INTERPRETED:
         parser.error("TRITON_INTERPRET is set, so nothing would be compiled; unset it")
@@ -274,6 +334,8 @@ def main():
         return calls
 
     print(f"Triton {triton.__version__}, bf16, gated SiLU\n")
+    if args.packed:
+        return print_packed_loops(range(CANDIDATES - 1 if args.candidates else 2))
     found = {}
     for arch, candidate, name in itertools.product(
         args.arch, range(CANDIDATES if args.candidates else 1), args.shape
@@ -283,7 +345,7 @@ def main():
             calls += launches(arch, name, fp8=True)
         for call in calls:
             variant = resources(arch, call)
-            found.setdefault((arch, *variant[:4]), []).append(variant[4:])
+            found.setdefault((arch, *variant[:4]), []).append(variant[4:7])
     rows = [(*key, *map(round, map(max, zip(*sizes, strict=True)))) for key, sizes in found.items()]
     header = ("GPU", "Kernel", "Tile", "Product", "Buffers", "Shared KiB", "Registers", "Spills")
     print_table(header, [row for row in rows if row[3]])

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from moe_torch.kernels.fp8 import TILE, multiply_fp8
+from moe_torch.kernels.pairs import arranged, in_order, multiply_pairs
 from moe_torch.kernels.tiles import dot, multiply, row_pointers
 from moe_torch.kernels.unpacking import multiply_packed
 
@@ -46,7 +47,9 @@ def tile_product(
     depth,
     place,
     span,
+    first_expert,
     PACKING: tl.constexpr,
+    PAIRS: tl.constexpr,
     RANK: tl.constexpr,
     PRECISION: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -57,11 +60,26 @@ def tile_product(
     ``place`` is from ``take_tile``, and ``span`` from ``column_span``. An adapter adds
     ``low[rows] @ lora_b[expert, columns].T``, both dense. The weight's strides are unused if it is
     a descriptor, packed (given ``PACKING``), or in FP8 like the source (given ``source_scale``).
+    With ``PAIRS`` a packed one is the left operand. A dense one starts at any ``first_expert``.
     """
     expert, stop, rows = place[0].to(tl.int64), place[2], place[1] + tl.arange(0, BLOCK_M)
     columns, wanted = span[0], span[1]
-    total = tl.zeros((BLOCK_M, columns.shape[0]), tl.float32)
-    if low is not None:
+    BLOCK_N: tl.constexpr = columns.shape[0]
+    total = tl.zeros((BLOCK_N, BLOCK_M) if PAIRS else (BLOCK_M, BLOCK_N), tl.float32)
+    if low is not None and PAIRS:
+        outs = tl.reshape(arranged(tl.where(wanted, columns, 0)[:, None], PACKING), (BLOCK_N,))
+        lows = row_pointers(low, RANK, None, rows, stop)
+        total = multiply(
+            total,
+            lora_b + (expert * width + outs) * RANK,
+            lows,
+            rows < stop,
+            RANK,
+            1,
+            16,
+            PRECISION,
+        )
+    elif low is not None:
         right = lora_b + (expert * width + columns) * RANK
         lows = row_pointers(low, RANK, None, rows, stop)
         total = multiply(total, lows, right, wanted, RANK, 1, 16, PRECISION)
@@ -69,15 +87,18 @@ def tile_product(
     if source_scale is not None:
         scales = row_pointers(source_scale, depth // TILE, tokens, rows, stop)
         total = multiply_fp8(total, left, scales, weight, weight_scale, expert, span, width, depth)
+    elif PAIRS:
+        packed = (weight, weight_scale, global_scale)
+        total = multiply_pairs(total, left, packed, expert, span, depth, PACKING, BLOCK_K)
+        total = tl.trans(in_order(total, PACKING))
     elif PACKING is not None:
         packed = (weight, weight_scale, global_scale)
-        total = multiply_packed(
-            total, left, packed, expert, span, width, depth, PACKING, BLOCK_K, PRECISION
-        )
+        total = multiply_packed(total, left, packed, expert, span, PACKING, BLOCK_K, PRECISION)
     elif isinstance(weight, tl.tensor_descriptor):
         total = _multiply_described(total, left, weight, place[0], span[2], depth, BLOCK_K)
     else:
-        right = weight + expert * expert_stride + columns.to(tl.int64) * width_stride
+        held = expert if first_expert is None else expert - first_expert
+        right = weight + held * expert_stride + columns.to(tl.int64) * width_stride
         total = multiply(total, left, right, wanted, depth, depth_stride, BLOCK_K, PRECISION)
     return total
 

@@ -26,7 +26,7 @@ from moe_torch.kernels.strips import (
 from moe_torch.kernels.tiles import store_tile
 
 
-@triton.jit(do_not_specialize=["num_rows", "num_experts"])
+@triton.jit(do_not_specialize=["num_rows", "num_experts", "first_expert"])
 def product(
     source,
     source_scale,
@@ -46,12 +46,15 @@ def product(
     table,
     num_rows,
     num_experts,
+    first_expert,
     bias,
     out,
     tail,
     out_stride,
     factor,
     PACKING: tl.constexpr,
+    PAIRS: tl.constexpr,
+    GROUP: tl.constexpr,
     RANK: tl.constexpr,
     EXPERTS: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -69,7 +72,16 @@ def product(
     STRIP: tl.constexpr = min(BLOCK_N, 64) if DESCRIBED else BLOCK_N
     across = tl.cdiv(width, BLOCK_N)
     turns, filled, found = find_work(
-        counts, table, num_experts, num_rows, across, PERSISTENT, EXPERTS, BLOCK_M
+        counts,
+        table,
+        num_experts,
+        num_rows,
+        across,
+        first_expert,
+        GROUP,
+        PERSISTENT,
+        EXPERTS,
+        BLOCK_M,
     )
     if tail is not None:
         zero_rows(tail, out_stride, filled, num_rows, width)
@@ -82,7 +94,7 @@ def product(
         total = tile_product(
             source, source_scale, tokens, weight, weight_scale, global_scale, low, lora_b,
             source_stride, expert_stride, width_stride, depth_stride, width, depth,
-            place, span, PACKING, RANK, PRECISION, BLOCK_M, BLOCK_K,
+            place, span, first_expert, PACKING, PAIRS, RANK, PRECISION, BLOCK_M, BLOCK_K,
         )  # fmt: skip
         if bias is not None:
             total += tl.load(bias + expert.to(tl.int64) * width + span[0], span[1], 0.0)[None, :]
@@ -94,7 +106,7 @@ def product(
             store_tile(out, out_stride, first, stop, start, width, strip(rounded, i, STRIP))
 
 
-@triton.jit(do_not_specialize=["num_rows", "num_experts"])
+@triton.jit(do_not_specialize=["num_rows", "num_experts", "first_expert"])
 def project_and_activate(
     source,
     source_scale,
@@ -114,6 +126,7 @@ def project_and_activate(
     table,
     num_rows,
     num_experts,
+    first_expert,
     bias,
     seed,
     h,
@@ -128,6 +141,8 @@ def project_and_activate(
     INTERLEAVED: tl.constexpr,
     DTYPE: tl.constexpr,
     PACKING: tl.constexpr,
+    PAIRS: tl.constexpr,
+    GROUP: tl.constexpr,
     RANK: tl.constexpr,
     EXPERTS: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -145,7 +160,16 @@ def project_and_activate(
     STRIP: tl.constexpr = min(UNITS, 64)
     across = tl.cdiv(width, BLOCK_N)
     turns, filled, found = find_work(
-        counts, table, num_experts, num_rows, across, PERSISTENT, EXPERTS, BLOCK_M
+        counts,
+        table,
+        num_experts,
+        num_rows,
+        across,
+        first_expert,
+        GROUP,
+        PERSISTENT,
+        EXPERTS,
+        BLOCK_M,
     )
     if tail is not None:
         zero_rows(tail, width, filled, num_rows, width)
@@ -160,7 +184,7 @@ def project_and_activate(
         total = tile_product(
             source, source_scale, tokens, weight, weight_scale, global_scale, low, lora_b,
             source_stride, expert_stride, width_stride, depth_stride, width, depth,
-            place, span, PACKING, RANK, PRECISION, BLOCK_M, BLOCK_K,
+            place, span, first_expert, PACKING, PAIRS, RANK, PRECISION, BLOCK_M, BLOCK_K,
         )  # fmt: skip
         if bias is not None:
             total += tl.load(bias + expert.to(tl.int64) * width + span[0], span[1], 0.0)[None, :]
@@ -182,7 +206,7 @@ def project_and_activate(
                 store_tile(a, units, first, stop, start, units, value)
 
 
-@triton.jit(do_not_specialize=["num_rows", "num_experts", "partial_stride"])
+@triton.jit(do_not_specialize=["num_rows", "num_experts", "first_expert", "partial_stride"])
 def project_and_differentiate(
     source,
     source_scale,
@@ -202,6 +226,7 @@ def project_and_differentiate(
     table,
     num_rows,
     num_experts,
+    first_expert,
     scales,
     seed,
     h,
@@ -219,6 +244,8 @@ def project_and_differentiate(
     INTERLEAVED: tl.constexpr,
     BAND: tl.constexpr,
     PACKING: tl.constexpr,
+    PAIRS: tl.constexpr,
+    GROUP: tl.constexpr,
     RANK: tl.constexpr,
     EXPERTS: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -239,7 +266,16 @@ def project_and_differentiate(
     DTYPE: tl.constexpr = h.dtype.element_ty
     across = tl.cdiv(width, BLOCK_N)
     turns, _filled, found = find_work(
-        counts, table, num_experts, num_rows, across, PERSISTENT, EXPERTS, BLOCK_M
+        counts,
+        table,
+        num_experts,
+        num_rows,
+        across,
+        first_expert,
+        GROUP,
+        PERSISTENT,
+        EXPERTS,
+        BLOCK_M,
     )
     if turns == 0:
         return
@@ -250,7 +286,7 @@ def project_and_differentiate(
         total = tile_product(
             source, source_scale, tokens, weight, weight_scale, global_scale, low, lora_b,
             source_stride, expert_stride, width_stride, depth_stride, width, depth,
-            place, span, PACKING, RANK, PRECISION, BLOCK_M, BLOCK_K,
+            place, span, first_expert, PACKING, PAIRS, RANK, PRECISION, BLOCK_M, BLOCK_K,
         )  # fmt: skip
         rounded = total.to(DTYPE)  # As an unfused product would. It frees registers.
         start = span[2]

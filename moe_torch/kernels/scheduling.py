@@ -54,13 +54,16 @@ def find_work(
     num_experts,
     num_rows,
     across,
+    first_expert,
+    GROUP: tl.constexpr,
     PERSISTENT: tl.constexpr,
     EXPERTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
 ):
     """This program's number of tiles, all experts' rows, and what ``take_tile`` needs.
 
-    A row of tiles has ``across`` of them.
+    A row of tiles has ``across`` of them. Given ``first_expert``, programs that are not persistent
+    cover only the ``GROUP`` experts from that one on.
     """
     program = tl.program_id(0)
     if PERSISTENT:
@@ -69,6 +72,9 @@ def find_work(
     else:
         sizes = load_counts(counts, num_experts, num_rows, EXPERTS)
         heights = tl.cdiv(sizes, BLOCK_M)
+        if first_expert is not None:
+            places = tl.arange(0, EXPERTS) - first_expert
+            heights = tl.where((places >= 0) & (places < GROUP), heights, 0)
         before = tl.cumsum(heights, 0) <= program // across
         expert = tl.sum(before.to(tl.int32))
         index = program - tl.sum(tl.where(before, heights, 0)) * across

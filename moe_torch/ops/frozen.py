@@ -8,6 +8,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from moe_torch import internals
 from moe_torch.formats.packed import Packed
+from moe_torch.ops.graphs import UNSAFE
 from moe_torch.ops.offload import on_device
 from moe_torch.ops.projection import put_together, take_apart
 from moe_torch.ops.selection import select_backend
@@ -24,7 +25,7 @@ def _product(*arguments: Any) -> Tensor:
     return out
 
 
-@torch.library.custom_op("moe_torch::frozen_product", mutates_args=())
+@torch.library.custom_op("moe_torch::frozen_product", mutates_args=(), tags=UNSAFE)
 def _product_op(
     rows: Tensor,
     counts: Tensor,

@@ -14,6 +14,7 @@ from moe_torch.ops import fused_operators as operators
 from moe_torch.ops import torch_backend
 from moe_torch.ops.activations import nonlinearity_of
 from moe_torch.ops.backend import Operands
+from moe_torch.ops.graphs import needs_host
 from moe_torch.ops.projection import Projection, flatten
 from moe_torch.ops.selection import select_backend
 from moe_torch.ops.spec import Spec
@@ -50,7 +51,8 @@ def fused_mlp(
     y: Tensor
     if backend is None or spec.offloaded:
         operators.refuse_tangents(*tensors)
-        y = operators.forward(*tensors, indices, seed, rows, keep_h, *options)[0]
+        operator = operators.FORWARD[spec.offloaded or needs_host(spec.backend, x)]
+        y = operator(*tensors, indices, seed, rows, keep_h, *options)[0]
     elif learning:
         operands = Operands(x, weights, up, down, step, seed, spec.fp8)
         y = _Experts.apply(*tensors, backend, operands, indices, rows, keep_h, options)  # type: ignore[no-untyped-call]

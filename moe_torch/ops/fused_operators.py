@@ -5,11 +5,11 @@ An operator takes no tuple, so the operands travel as ``x``, the routing weights
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import register_flop_formula
 
 from moe_core import checks
 from moe_torch import internals
@@ -18,6 +18,7 @@ from moe_torch.ops.activations import Nonlinearity, activation_of
 from moe_torch.ops.backend import Gradients, Operands, RowGradients, Saved
 from moe_torch.ops.composed import composed_mlp
 from moe_torch.ops.fp8 import refuse_second_derivative
+from moe_torch.ops.graphs import define
 from moe_torch.ops.offload import on_device
 from moe_torch.ops.projection import ProjectionGradients, Stack, unflatten
 from moe_torch.ops.selection import select_backend
@@ -45,13 +46,7 @@ def _operands(tensors: Sequence[Any], seed: Tensor | None, options: Sequence[Any
     return Operands(tensors[0], tensors[1], up, down, step, seed, options[_FP8])
 
 
-@torch.library.custom_op(
-    "moe_torch::expert_mlp",
-    mutates_args=(),
-    schema=f"({_TENSORS}, Tensor indices, Tensor? seed, SymInt rows, bool keep_h, {_OPTIONS})"
-    " -> (Tensor, Tensor, Tensor, Tensor)",
-)
-def forward(*inputs: Any) -> tuple[Tensor, ...]:
+def _run_forward(*inputs: Any) -> tuple[Tensor, ...]:
     x, (indices, seed, rows, keep_h, *options) = inputs[0], inputs[_COUNT:]
     operands = _operands(on_device(inputs[:_COUNT], x.device, indices), seed, options)
     backend = select_backend(options[_BACKEND], x.device, x.dtype)
@@ -59,8 +54,7 @@ def forward(*inputs: Any) -> tuple[Tensor, ...]:
     return y, *saved
 
 
-@forward.register_fake
-def _(*inputs: Any) -> tuple[Tensor, ...]:
+def _fake_forward(*inputs: Any) -> tuple[Tensor, ...]:
     x, (indices, seed, rows, keep_h, *options) = inputs[0], inputs[_COUNT:]
     experts, columns, _ = _operands(inputs[:_COUNT], seed, options).up.data.shape
     h = x.new_empty(rows if keep_h else 0, columns)
@@ -70,13 +64,14 @@ def _(*inputs: Any) -> tuple[Tensor, ...]:
 def save(ctx: Any, tensors: Sequence[Any], seed: Tensor | None, saved: Sequence[Tensor]) -> None:
     ctx.save_for_backward(seed, *saved, *tensors)
     ctx.set_materialize_grads(False)  # Backward would otherwise be handed zeros the size of h.
-    ctx.first_half = None
+    ctx.first_half, ctx.with_host = None, False
 
 
-def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+def _setup(with_host: bool, ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     _, seed, _, _, *ctx.options = inputs[_COUNT:]
     save(ctx, inputs[:_COUNT], seed, output[1:])
     ctx.mark_non_differentiable(*output[1:])
+    ctx.with_host = with_host
 
 
 def differentiate(ctx: Any, dy: Tensor | None, *_: Tensor | None) -> tuple[Any, ...]:
@@ -101,7 +96,9 @@ def differentiate(ctx: Any, dy: Tensor | None, *_: Tensor | None) -> tuple[Any, 
         postponed = needs[0] and any(ctx.needs_input_grad[2:]) and not any(needs[2:])
         keep = postponed and internals.keeps_graph() and not torch.is_grad_enabled()
         # With create_graph, the operator refuses the second derivative when that is asked for.
-        run = _run_backward if is_plain and not torch.is_grad_enabled() else _backward
+        run = (
+            _run_backward if is_plain and not torch.is_grad_enabled() else _BACKWARD[ctx.with_host]
+        )
         grads = run(*tensors, dy, [*needs, keep], saved, seed, *options)
         if keep:
             ctx.first_half = (dy, internals.version_of(dy), *grads[-2:])
@@ -125,17 +122,7 @@ def _run_backward(*inputs: Any) -> list[Tensor]:
     return [grad for grad in (*grads, *(rows or ())) if grad is not None]
 
 
-_backward = torch.library.custom_op(
-    "moe_torch::expert_mlp_backward",
-    _run_backward,
-    mutates_args=(),
-    schema=f"({_TENSORS}, Tensor dy, bool[] needs, Tensor[] saved, Tensor? seed, {_OPTIONS})"
-    " -> Tensor[]",
-)
-
-
-@_backward.register_fake
-def _(*inputs: Any) -> list[Tensor]:
+def _fake_backward(*inputs: Any) -> list[Tensor]:
     tensors, (_, needs, saved, seed, *options) = inputs[:_COUNT], inputs[_COUNT:]
     rows = _row_gradients(_operands(tensors, seed, options), saved) if needs[-1] else ()
     return [grad for grad in (*_destinations(tensors, needs), *rows) if grad is not None]
@@ -205,23 +192,14 @@ def refuse_tangents(*tensors: Tensor | None) -> None:
             raise RuntimeError(f"the fused expert_mlp has no forward-mode derivative; {_WAY_OUT}")
 
 
-forward.register_autograd(differentiate, setup_context=_setup)
-_backward.register_autograd(
-    _refuse_second_derivative,
-    setup_context=lambda ctx, inputs, output: setattr(ctx, "fp8", inputs[_FP8]),
-)
-
-
-@register_flop_formula(torch.ops.moe_torch.expert_mlp, get_raw=True)
-def _(*inputs: Any, **_: Any) -> int:
+def _forward_flops(*inputs: Any, **_: Any) -> int:
     _indices, seed, rows, _keep_h, *options = inputs[_COUNT:]
     operands = _operands(inputs[:_COUNT], seed, options)
     flops: int = rows * (_flops(operands.up[:4]) + _flops(operands.down[:4]))
     return flops
 
 
-@register_flop_formula(torch.ops.moe_torch.expert_mlp_backward, get_raw=True)
-def _(*inputs: Any, **_: Any) -> int:
+def _backward_flops(*inputs: Any, **_: Any) -> int:
     tensors, (_dy, needs, saved, seed, *options) = inputs[:_COUNT], inputs[_COUNT:]
     operands, (h, order, _counts, *known) = _operands(tensors, seed, options), saved
     out = _gradients([t if n else None for t, n in zip(tensors, needs, strict=False)])
@@ -237,3 +215,26 @@ def _(*inputs: Any, **_: Any) -> int:
 def _flops(stacks: Sequence[Stack | None]) -> int:
     """The FLOPs of one row's products with these matrices."""
     return sum(2 * t.shape[1] * t.shape[2] for t in stacks if t is not None and len(t.shape) == 3)
+
+
+FORWARD = define(
+    "expert_mlp",
+    _run_forward,
+    _fake_forward,
+    _forward_flops,
+    f"({_TENSORS}, Tensor indices, Tensor? seed, SymInt rows, bool keep_h, {_OPTIONS})"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+)
+_BACKWARD = define(
+    "expert_mlp_backward",
+    _run_backward,
+    _fake_backward,
+    _backward_flops,
+    f"({_TENSORS}, Tensor dy, bool[] needs, Tensor[] saved, Tensor? seed, {_OPTIONS}) -> Tensor[]",
+)
+for _with_host in (False, True):
+    FORWARD[_with_host].register_autograd(differentiate, setup_context=partial(_setup, _with_host))
+    _BACKWARD[_with_host].register_autograd(
+        _refuse_second_derivative,
+        setup_context=lambda ctx, inputs, output: setattr(ctx, "fp8", inputs[_FP8]),
+    )

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import register_flop_formula
 
 from moe_core import checks
 from moe_torch import internals
 from moe_torch.ops.backend import BACKENDS
+from moe_torch.ops.graphs import define, needs_host
 from moe_torch.ops.selection import select_backend
 from moe_torch.ops.tensors import check_operands, check_stack, compute_dtype
 
@@ -58,19 +58,20 @@ def grouped_linear(
 def _product(
     rows: Tensor, weight: Tensor, counts: Tensor, bias: Tensor | None, backend: str
 ) -> Tensor:
-    function: Any = _ProductWithTangent.apply if internals.in_forward_mode() else _product_op
+    operator = _PRODUCT[needs_host(backend, rows)]
+    function: Any = _ProductWithTangent.apply if internals.in_forward_mode() else operator
     out: Tensor = function(rows, weight, counts, bias, backend)
     return out
 
 
 def _outer(left: Tensor, right: Tensor, counts: Tensor, backend: str) -> Tensor:
-    function: Any = _OuterWithTangent.apply if internals.in_forward_mode() else _outer_op
+    operator = _OUTER[needs_host(backend, left)]
+    function: Any = _OuterWithTangent.apply if internals.in_forward_mode() else operator
     out: Tensor = function(left, right, counts, backend)
     return out
 
 
-@torch.library.custom_op("moe_torch::grouped_product", mutates_args=())
-def _product_op(
+def _run_product(
     rows: Tensor, weight: Tensor, counts: Tensor, bias: Tensor | None, backend: str
 ) -> Tensor:
     return select_backend(backend, rows.device, rows.dtype).grouped_product(
@@ -78,18 +79,17 @@ def _product_op(
     )
 
 
-@torch.library.custom_op("moe_torch::grouped_outer", mutates_args=())
-def _outer_op(left: Tensor, right: Tensor, counts: Tensor, backend: str) -> Tensor:
+def _run_outer(left: Tensor, right: Tensor, counts: Tensor, backend: str) -> Tensor:
     return select_backend(backend, left.device, left.dtype).grouped_outer(left, right, counts)
 
 
-@_product_op.register_fake
-def _(rows: Tensor, weight: Tensor, counts: Tensor, bias: Tensor | None, backend: str) -> Tensor:
+def _fake_product(
+    rows: Tensor, weight: Tensor, counts: Tensor, bias: Tensor | None, backend: str
+) -> Tensor:
     return rows.new_empty(rows.shape[0], weight.shape[1])
 
 
-@_outer_op.register_fake
-def _(left: Tensor, right: Tensor, counts: Tensor, backend: str) -> Tensor:
+def _fake_outer(left: Tensor, right: Tensor, counts: Tensor, backend: str) -> Tensor:
     return left.new_empty(counts.shape[0], left.shape[1], right.shape[1])
 
 
@@ -126,10 +126,6 @@ def _outer_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return d_left, d_right, None, None
 
 
-_product_op.register_autograd(_product_backward, setup_context=_save_factors)
-_outer_op.register_autograd(_outer_backward, setup_context=_save_factors)
-
-
 class _WithTangent(torch.autograd.Function):
     """An operator cannot register a forward-mode rule, so a Function around it has that."""
 
@@ -147,7 +143,7 @@ class _ProductWithTangent(_WithTangent):
 
     @staticmethod
     def forward(*inputs: Any) -> Any:
-        return _product_op(*inputs)
+        return _PRODUCT[False](*inputs)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Tensor:
@@ -161,7 +157,7 @@ class _OuterWithTangent(_WithTangent):
 
     @staticmethod
     def forward(*inputs: Any) -> Any:
-        return _outer_op(*inputs)
+        return _OUTER[False](*inputs)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Tensor:
@@ -170,11 +166,16 @@ class _OuterWithTangent(_WithTangent):
         return along_left + _outer(left, d_right, counts, ctx.backend)
 
 
-@register_flop_formula(torch.ops.moe_torch.grouped_product)
-def _(rows: torch.Size, weight: torch.Size, *_: Any, **__: Any) -> int:
-    return 2 * rows[0] * weight[1] * weight[2]
+def _product_flops(rows: Tensor, weight: Tensor, *_: Any, **__: Any) -> int:
+    return 2 * rows.numel() * weight.shape[1]
 
 
-@register_flop_formula(torch.ops.moe_torch.grouped_outer)
-def _(left: torch.Size, right: torch.Size, *_: Any, **__: Any) -> int:
-    return 2 * left[0] * left[1] * right[1]
+def _outer_flops(left: Tensor, right: Tensor, *_: Any, **__: Any) -> int:
+    return 2 * left.numel() * right.shape[1]
+
+
+_PRODUCT = define("grouped_product", _run_product, _fake_product, _product_flops)
+_OUTER = define("grouped_outer", _run_outer, _fake_outer, _outer_flops)
+for _with_host in (False, True):
+    _PRODUCT[_with_host].register_autograd(_product_backward, setup_context=_save_factors)
+    _OUTER[_with_host].register_autograd(_outer_backward, setup_context=_save_factors)

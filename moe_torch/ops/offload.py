@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from moe_torch import internals
+from moe_torch.ops.graphs import is_capturing
 
 # An operator takes no object, so it finds the prefetcher on the storage, which all views share.
 _PLACE = "_moe_torch_prefetch"
@@ -77,6 +78,11 @@ def _is_there(tensor: Tensor, device: torch.device) -> bool:
 
 
 def _bring(stack: Tensor, device: torch.device, indices: Tensor | None) -> Tensor:
+    if is_capturing(device):
+        raise RuntimeError(
+            "a CUDA graph cannot hold offloaded experts, which are copied to the GPU in each step; "
+            'load the model without offload, or use torch.compile(mode="reduce-overhead")'
+        )
     owner, layer, position = getattr(stack.untyped_storage(), _PLACE, (lambda: None, 0, 0))
     if (prefetcher := owner()) is None:
         return stack.to(device)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from moe_torch.formats.rounded import Rounded
+from moe_torch.ops.graphs import UNSAFE
 from moe_torch.ops.grouped import grouped_linear
 from moe_torch.ops.offload import on_device
 from moe_torch.ops.tensors import checkpointed
@@ -28,7 +29,7 @@ def rounded_product(
     return checkpointed(run, rows, stack.weight, stack.a, stack.b)
 
 
-@torch.library.custom_op("moe_torch::round_to_format", mutates_args=())
+@torch.library.custom_op("moe_torch::round_to_format", mutates_args=(), tags=UNSAFE)
 def _round_op(
     like: Tensor, weight: Tensor, a: Tensor | None, b: Tensor | None, scale: float, format: str
 ) -> Tensor:

@@ -117,6 +117,9 @@ def everyones(value):
 
 def _serve(pipe, rank, size, backend, address):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
+    # NCCL refuses two ranks on one GPU, unless it takes them for separate machines.
+    os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    os.environ.update(NCCL_MAX_NCHANNELS="1")
     faulthandler.enable()
     gc.freeze()  # Or every collection would copy the pages shared with the server.
     torch.set_num_threads(1)
@@ -126,6 +129,9 @@ def _serve(pipe, rank, size, backend, address):
         dist.init_process_group("fake", rank=77, world_size=256, store=FakeStore())
     else:
         timeout = timedelta(seconds=TIMEOUT)
+        if backend == "nccl":  # Or a mesh would give each rank a GPU by its number.
+            torch.cuda.set_device(0)
+            torch.cuda.init()
         dist.init_process_group(backend, address, timeout, world_size=size, rank=rank)
     while True:
         try:

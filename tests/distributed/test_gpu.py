@@ -1,4 +1,4 @@
-"""What one GPU can check: NCCL's collectives at one rank, and the shared expert's stream."""
+"""What one GPU can check: NCCL on ranks that share it, and the shared expert's stream."""
 
 import pytest
 import torch
@@ -53,6 +53,54 @@ def one_rank(device, path):
 def test_one_rank_runs_every_collective_and_equals_the_plain_model(backend, on, tmp_path):
     with Pool(1, backend) as pool:
         pool.run(one_rank, device=on, path=tmp_path)
+
+
+SHARING = {
+    2: [
+        Setup("ep2"),
+        Setup("ep2", "fsdp", chunks=2),
+        Setup("ep2", dispatcher="allgather"),
+        Setup("ep2", max_tokens=12),
+        Setup("ep2", spare_experts=1, flops_per_byte=0.001),
+        Setup("tp2", expert_dims=(), tensor_dim="tp"),
+        Setup("ep2", "fsdp", replicated_dim="ep"),
+    ],
+    4: [
+        Setup("dp2 ep2"),
+        Setup("dp2 ep2", "fsdp", chunks=2),
+        Setup("ep2 tp2", "fsdp", tensor_dim="tp"),
+        Setup("node2 local2", expert_dims=("node", "local"), dispatcher="hierarchical"),
+    ],
+}
+
+
+def three_steps(setup, kind, device, path):
+    expected = Model(kind, torch.float32).to(device)
+    model = setup.apply(Model(kind, torch.float32).to(device))
+    ours, theirs = adamw(model), adamw(expected)
+    for step in range(3):
+        batches = [tokens(step, b, torch.float32).to(device) for b in range(setup.batches)]
+        found = train_step(model, ours, [batches[setup.batch]])
+        # The plain model's steps involve no other rank.
+        wanted = train_step(expected, theirs, batches, torch.nn.utils.clip_grad_norm_)
+        assert_same(found[1], wanted[1], **CLOSE)
+    md.save_checkpoint(path, model, ours)
+    md.load_checkpoint(path, model, ours)
+    assert_same(weights(model), weights(expected), **CLOSE)
+
+
+@pytest.mark.parametrize("size", SHARING)
+@pytest.mark.parametrize(
+    "backend", [pytest.param("gloo", marks=pytest.mark.long), pytest.param("nccl", marks=GPU)]
+)
+def test_ranks_that_share_a_device_equal_one_process(backend, size, tmp_path):
+    """NCCL then uses loopback sockets, which checks order, streams and values but no speed."""
+    with Pool(size, backend) as pool:
+        for number, setup in enumerate(SHARING[size]):
+            options = {"kind": ("plain", "deepseek")[number % 2], "path": tmp_path / str(number)}
+            pool.run(
+                three_steps, setup=setup, device="cpu" if backend == "gloo" else "cuda", **options
+            )
 
 
 def compiled_exchange(device):

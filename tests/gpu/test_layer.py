@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from moe_torch import MLPExperts, Router, SparseMLP, routing_stats, with_aux_loss
+from moe_torch import MLPExperts, Router, SparseMLP, configure_routers, routing_stats, with_aux_loss
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -176,3 +176,59 @@ def test_weights_that_were_assigned_on_the_device_compile():
     layer, twin, x = build(device="meta"), build(), tokens(300)
     layer.load_state_dict(copy.deepcopy(twin.state_dict()), assign=True)
     assert_near(train(layer, x, torch.compile(layer, fullgraph=True)), train(twin, x))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"balance_scope": "global"},
+        {"bias_rule": "quantile"},
+        {"policy": "sinkhorn"},
+        {"policy": "expert_choice"},
+        {"sequence_balance_coef": 0.01, "noise": "gaussian"},
+        {"capacity_factor_train": 1.0, "drop_priority": "random"},
+    ],
+    ids=str,
+)
+def test_no_other_router_waits_for_the_device(options):
+    layer, x = build(**options), tokens(200).view(2, 100, -1)
+    mask = torch.rand(2, 100, device=DEVICE) > 0.2
+    try:
+        for mode in ("default", "default", "error", "error"):
+            torch.cuda.set_sync_debug_mode(mode)
+            assert train(layer, x, lambda x: layer(x, mask))[1].shape == x.shape
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_compiled_graphs_count_and_follow_a_schedule():
+    torch.compiler.reset()
+    layer = build(dtype=torch.float32)
+    twin, compiled = copy.deepcopy(layer), torch.compile(layer, mode="reduce-overhead")
+    for number in range(6):
+        x = tokens(300, dtype=torch.float32)
+        torch.compiler.cudagraph_mark_step_begin()
+        for model in (layer, twin):
+            configure_routers(model, balance_coef=100.0 * (1 + number))
+        assert_near(train(layer, x, compiled), train(twin, x), 1e-3)
+    assert_same(*([s.counts for s in routing_stats(model).values()] for model in (layer, twin)))
+
+
+def test_a_million_tokens_need_more_tiles_than_a_grids_second_axis_has():
+    layer, x = build(balance_coef=0, z_coef=0), tokens(1_100_000)
+    assert_near([t[-64:] for t in train(layer, x)[:2]], train(layer, x[-64:])[:2])
+
+
+@torch.no_grad()
+def test_graphs_share_a_memory_pool():
+    layer, pool, graphs = build().eval(), torch.cuda.graph_pool_handle(), {}
+    for count in (1, 8, 600, 4096):
+        x, graph = tokens(count), torch.cuda.CUDAGraph()
+        layer(x)
+        with torch.cuda.graph(graph, pool=pool):
+            graphs[count] = graph, x, layer(x)
+    for count in (4096, 1, 600, 8) * 5:
+        graph, x, y = graphs[count]
+        x.normal_()
+        graph.replay()
+        assert torch.equal(y.clone(), layer(x))

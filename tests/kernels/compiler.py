@@ -1,7 +1,9 @@
 """Functions that test_compile.py runs in a process without the interpreter."""
 
+import contextlib
 import os
 import tempfile
+import threading
 import warnings
 from collections import Counter
 from unittest import mock
@@ -13,9 +15,19 @@ from triton.backends.nvidia.driver import CudaDriver
 from benchmarks import kernel_report as report
 from benchmarks.kernel_report import SHAPES, Shape
 from moe_core import Routing
+from moe_torch.kernels import projections
 from moe_torch.ops import triton_backend
 from moe_torch.ops.selection import select_backend
-from moe_torch.ops.triton_backend import balance, launch, router_product, support, topk
+from moe_torch.ops.triton_backend import (
+    balance,
+    launch,
+    product_plans,
+    router_product,
+    support,
+    topk,
+    weight_gradients,
+)
+from moe_torch.ops.triton_backend import tuning as search
 
 
 def meta(*shape, dtype=torch.bfloat16):
@@ -107,44 +119,106 @@ def new_variants(experts, k, warm, later):
     return len(known), Counter(variant[:2] for variant in variants(later) - known)
 
 
-def tuning(steps):
-    """Run a grouped product once a step, with a timer that favours the second candidate.
-
-    A step is ``(rows, condition)``. Returns ``(candidates timed, warps launched)`` for each.
-    """
-    results, timed = [], []
-
-    def timer(call, quantiles):
-        call()
-        timed.append(call)
-        return [1.0 if run.call_args.kwargs["num_warps"] == 4 else 2.0] * 3
-
+@contextlib.contextmanager
+def _tuning(timer):
+    """Launches and compilations are recorded and not run, with a new cache. Yields the record."""
     driver = report.StandInDriver("sm_90", "sm_90")
     driver.get_benchmarker = lambda: timer
     triton.runtime.driver.set_active(driver)
-    launch._winners.clear()
+    _restart()
     with (
         tempfile.TemporaryDirectory() as cache,
-        mock.patch.object(triton.JITFunction, "run") as run,
+        mock.patch.dict(os.environ, TRITON_CACHE_DIR=cache, MOE_TORCH_TUNE="1"),
+        mock.patch.object(triton.JITFunction, "run", autospec=True) as run,
         mock.patch.object(launch, "machine", return_value=launch.Machine(90, 132)),
     ):
+        yield run
+    _restart()
+
+
+def _restart():
+    product_plans.plan_product.cache_clear()
+    weight_gradients._plan_outer.cache_clear()
+
+
+def _product(rows):
+    counts = meta(8, dtype=torch.int64)
+    triton_backend.grouped_product(meta(rows, 1024), meta(8, 512, 1024), counts, None)
+
+
+def tuning(steps):
+    """Run a grouped product once a step, with a timer that favours the second candidate.
+
+    A step is ``(rows, condition)``. Returns ``(candidates timed, warps launched)`` for each, and
+    the messages.
+    """
+    results, timed = [], []
+
+    def timer(call, **_):
+        call()
+        timed.append(call)
+        return 1.0 if len(timed) == 2 else 2.0
+
+    with _tuning(timer) as run, mock.patch.object(search._LOG, "warning") as say:
         for rows, condition in steps:
             timed.clear()
             if condition == "restarted":
-                launch._winners.clear()
+                _restart()
             torch.use_deterministic_algorithms(condition == "deterministic")
-            variables = {"TRITON_CACHE_DIR": cache, "MOE_TORCH_TUNE": str(int(condition != "off"))}
             with (
-                mock.patch.dict(os.environ, variables),
-                mock.patch.object(launch, "_is_capturing", return_value=condition == "capturing"),
+                mock.patch.dict(os.environ, MOE_TORCH_TUNE=str(int(condition != "off"))),
+                mock.patch.object(search, "is_capturing", return_value=condition == "capturing"),
             ):
-                counts = meta(8, dtype=torch.int64)
-                triton_backend.grouped_product(meta(rows, 1024), meta(8, 512, 1024), counts, None)
+                _product(rows)
             results.append((len(timed), run.call_args.kwargs["num_warps"]))
-    return results
+    return results, [call.args[0] % call.args[1:] for call in say.call_args_list]
 
 
-def tuned_launches():
+def tuning_on_a_rank():
+    """The candidates that each step timed: two while the compiler is stuck, and then two more."""
+    timed, free, counts = [], threading.Event(), []
+    with (
+        _tuning(lambda call, **_: (timed.append(call), 1.0)[1]) as run,
+        mock.patch.object(search, "_has_peers", return_value=True),
+    ):
+        run.side_effect = lambda *args, warmup, **options: warmup and free.wait(60)
+        for step in range(4):
+            if step == 2:
+                free.set()
+                for thread in (t for t in threading.enumerate() if "ThreadPool" in t.name):
+                    thread.join(60)
+            _product(8000)
+            counts.append(len(timed))
+    return counts
+
+
+def compiled_by_tuning():
+    """With the real compiler: the variants that tuning compiled, and those that timing added."""
+    kernel, sizes = projections.product, []
+    driver = report.StandInDriver("sm_90", "a device of its own")
+    triton.runtime.driver.set_active(driver)
+
+    def timer(call, **_):
+        sizes.append(len(kernel.device_caches[driver.device][0]))
+        call()
+        return 1.0
+
+    def warm(kernel, programs, *args, **options):
+        kernel.warmup(*args, grid=(1,), **options, **launch.COMPILER_OPTIONS)
+
+    driver.get_benchmarker = lambda: timer
+    _restart()
+    with (
+        mock.patch.multiple(launch, run=warm, machine=lambda _: launch.Machine(90, 132)),
+        mock.patch.object(search.Tuning, "_stored", return_value=None),
+        mock.patch.object(search.Tuning, "_cache"),
+    ):
+        _product(8000)
+    _restart()
+    return sizes[0], len(kernel.device_caches[driver.device][0]) - sizes[0]
+
+
+def tuned_launches(format):
     """What tuning times in a whole step, and what each candidate launches once it has won."""
 
     def summary(kernel, arguments):
@@ -157,22 +231,21 @@ def tuned_launches():
     launched = set()
     for candidate in range(report.CANDIDATES):
         with report.recording("sm_90", candidate) as calls:
-            report.step(SHAPES["qwen3-32k"])
+            report.step(SHAPES["qwen3-32k"], format=format)
         launched |= {summary(c.kernel, c.arguments | c.options) for c in calls}
 
-    driver = report.StandInDriver("sm_90", "sm_90")
-    driver.get_benchmarker = lambda: lambda call, quantiles: (call(), [1.0] * 3)[1]
-    triton.runtime.driver.set_active(driver)
-    launch._winners.clear()
-    with (
-        tempfile.TemporaryDirectory() as cache,
-        mock.patch.dict(os.environ, TRITON_CACHE_DIR=cache, MOE_TORCH_TUNE="1"),
-        mock.patch.object(triton.JITFunction, "run", autospec=True) as run,
-        mock.patch.object(launch, "machine", return_value=launch.Machine(90, 132)),
-    ):
-        report.step(SHAPES["qwen3-32k"])
-    timed = {summary(c.args[0], c.kwargs) for c in run.call_args_list if len(c.args) == 1}
-    return timed, {each for each in launched if "BLOCK_K" in dict(each[1])}
+    timed = set()
+
+    def timer(call, **_):
+        run.reset_mock()
+        call()
+        for (kernel, *args), options in run.call_args_list:
+            timed.add(summary(kernel, dict(zip(kernel.arg_names, args, strict=False)) | options))
+        return 1.0
+
+    with _tuning(timer) as run:
+        report.step(SHAPES["qwen3-32k"], format=format)
+    return timed, {each for each in launched if {"BLOCK_K", "INS"} & dict(each[1]).keys()}
 
 
 def obstacle(device, arch=None):

@@ -1,5 +1,6 @@
 """What Triton's compiler makes of the kernels, for GPUs that need not be present."""
 
+import itertools
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
@@ -8,9 +9,9 @@ from unittest import mock
 import pytest
 import torch
 
-from benchmarks.kernel_report import ARCHITECTURES, CANDIDATES, SHAPES
+from benchmarks.kernel_report import ARCHITECTURES, CANDIDATES, SHAPES, packed_loops
 from moe_torch import ClampedSwiGLU
-from moe_torch.ops.triton_backend import launch, obstacle, settings
+from moe_torch.ops.triton_backend import launch, obstacle, product_plans
 from tests.formats.cases import FORMATS
 from tests.kernels import compiler
 from tests.layers.toys import only, paired
@@ -171,6 +172,27 @@ def test_packed_weights_are_unpacked_in_the_loop_of_a_tensor_core_product(call, 
         assert variant.buffers >= 2 or arch != "sm_90", variant
 
 
+@pytest.mark.parametrize("format", only(FORMATS, "int4"))
+def test_a_candidate_decodes_in_half_of_the_tensor_cores_time_and_beside_them(call, format):
+    loops = call(packed_loops, "sm_90", format, 0 if "int" in format else 1)
+    assert len(loops) == 4
+    assert all(loop.overlaps and loop.issue <= 0.5 for loop in loops), loops
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("tokens", [1, 512, 2048, 8192])
+@pytest.mark.parametrize("format", [None, *FORMATS])
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_every_candidate_for_an_adapters_step_fits_without_spilling(call, arch, format, tokens):
+    sizes, kernels = {"hidden": 2048, "width": 768}, {*MATRIX, "unpack"}
+    for candidate in range(CANDIDATES):
+        variants = call(
+            compiler.variation, arch, tokens, kernels, candidate, sizes, format=format, rank=16
+        )
+        assert_fit(variants, arch)
+        assert not any(v.spilled for v in variants) or arch not in ("sm_80", "sm_90"), variants
+
+
 @pytest.mark.parametrize("score", ["sigmoid", "sqrt_softplus"])
 @pytest.mark.long
 def test_routing_in_groups_compiles(call, score):
@@ -190,18 +212,36 @@ def test_large_token_counts_add_no_variant(call):
     assert not call(compiler.new_variants, 128, 8, [24576], range(20000, 40000, 1001))[1]
 
 
-def test_tuning_runs_once_whatever_the_token_count_and_is_kept_on_disk(call):
+def test_tuning_runs_once_whatever_the_token_count_says_so_and_is_kept_on_disk(call):
     steps = [(8000, ""), (9001, ""), (50000, "capturing"), (7000, "restarted")]
-    assert call(compiler.tuning, steps) == [(5, 4), (0, 4), (0, 4), (0, 4)]
+    results, (message,) = call(compiler.tuning, steps)
+    assert results == [(5, 4), (0, 4), (0, 4), (0, 4)]
+    assert "product for 8x512x1024 at 256 or more rows an expert" in message
+    assert "MOE_TORCH_TUNE=0" in message
 
 
-def test_tuning_stays_off_when_asked_in_a_capture_and_for_small_loads(call):
-    steps = [(8000, "off"), (8000, "deterministic"), (8000, "capturing"), (1000, "")]
-    assert call(compiler.tuning, steps) == [(0, 8)] * 4
+def test_the_loads_of_fine_tuning_are_tuned_too(call):
+    results, messages = call(compiler.tuning, [(8 * 16, ""), (8 * 64, ""), (8 * 128, "")])
+    assert [timed for timed, _ in results] == [5, 0, 5]
+    assert len(messages) == 2
 
 
-def test_tuning_times_the_very_launches_that_it_chooses_among(call):
-    timed, launched = call(compiler.tuned_launches)
+def test_tuning_stays_off_when_asked_in_a_capture_and_for_decoding(call):
+    steps = [(8000, "off"), (8000, "deterministic"), (8000, "capturing"), (100, "")]
+    assert call(compiler.tuning, steps) == ([(0, 8)] * 3 + [(0, 4)], [])
+
+
+def test_a_rank_never_waits_for_the_candidates_to_compile(call):
+    assert call(compiler.tuning_on_a_rank) == [0, 0, 5, 5]
+
+
+def test_threads_compile_the_very_variants_that_are_then_timed(call):
+    assert call(compiler.compiled_by_tuning) == (5, 0)
+
+
+@pytest.mark.parametrize("format", [None, "nvfp4"])
+def test_tuning_times_the_very_launches_that_it_chooses_among(call, format):
+    timed, launched = call(compiler.tuned_launches, format)
     assert len(timed) > 20
     assert timed == launched
 
@@ -213,7 +253,13 @@ def test_a_misspelt_tuning_switch_is_refused(monkeypatch):
 
 
 def test_tuning_leaves_the_number_of_partial_sums_alone():
-    assert all(len({t.n for t in family.derivative}) == 1 for family in settings.FAMILIES.values())
+    cases = itertools.product(
+        [80, 90, 120, "gfx942"], ["some", "many", "most"], [None, False, True]
+    )
+    for arch, load, can_pair in cases:
+        conditions = launch.Conditions(None, launch.Machine(arch, 1), torch.half, "", load, True)
+        tiles = product_plans.row_tiles(conditions, (8, 768, 2048), can_pair, False, True)
+        assert len({tile.n for tile in tiles}) == 1
 
 
 def test_an_obstacle_names_its_reason(call):

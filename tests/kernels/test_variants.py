@@ -33,7 +33,7 @@ def picking(persistent):
     machine = launch.machine(torch.device(DEVICE))._replace(processors=3)
     with (
         mock.patch.multiple(launch, run_tiled=pick, machine=lambda _: machine),
-        mock.patch.multiple(settings, SOME_ROWS=-1, TUNED_ROWS=-1),
+        mock.patch.multiple(settings, SOME_ROWS=-1, MANY_ROWS=-1),
     ):
         yield picked
 
@@ -57,7 +57,7 @@ def test_each_group_meets_its_own_matrix(sizes, tail, width, depth, layout, pers
         got = grouped_product(rows, relaid(weight, layout), rows.new_tensor(sizes).long(), None)
     assert torch.equal(got, expected.half())
     aligned = width % 8 == 0 and layout != "stepped" and (depth % 8 == 0 or layout == "transposed")
-    assert [tile[-2:] for tile in picked] == [(persistent, aligned)]
+    assert [(tile.persistent, tile.described) for tile in picked] == [(persistent, aligned)]
 
 
 @pytest.mark.parametrize(

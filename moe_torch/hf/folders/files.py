@@ -149,6 +149,8 @@ def write_tensors(
         # safetensors refuses tensors that share memory.
         dense[key] = tensor.clone() if tensor.data_ptr() in starts else tensor
         starts.add(tensor.data_ptr())
+    file.touch()
+    mode = file.stat().st_mode  # safetensors leaves a file that only its owner can read.
     try:
         save_file(
             dense,
@@ -157,6 +159,7 @@ def write_tensors(
         )
     except SafetensorError as error:
         raise OSError(f"could not write {file}: {error}") from error
+    file.chmod(mode)
 
 
 def write_rows(file: Path, height: int, pieces: Iterable[Mapping[str, Tensor]]) -> None:

@@ -16,15 +16,14 @@ from torch import Tensor
 
 from moe_torch.kernels.tiles import multiply
 from moe_torch.ops.triton_backend import settings
-from moe_torch.ops.triton_backend.settings import Load, Machine, Tile
+from moe_torch.ops.triton_backend.settings import COMPILER_OPTIONS, Load, Machine, Tile
+from moe_torch.ops.triton_backend.tuning import Launch, Tuning
 
 INTERPRETED = not isinstance(multiply, triton.JITFunction)
 
-# This is spelt out, as its default depends on Triton's version.
-COMPILER_OPTIONS = {"enable_fp_fusion": True}
-
-# For a tile, it gives the number of programs and the kernel's positional arguments.
-Bind = Callable[[Tile], tuple[int, Sequence[Any]]]
+# For a tile, it gives the number of programs and the kernel's positional arguments. A tile that
+# unpacks to scratch takes several launches, and gives those.
+Bind = Callable[[Tile], tuple[int, Sequence[Any]] | list[Launch]]
 
 
 class Conditions(NamedTuple):
@@ -46,17 +45,28 @@ class Plan:
         tiles: The first is the default.
         options: For each tile, the arguments and the compiler's options that follow from it.
         constants: The kernel's other constant arguments.
-        may_tune: Whether the first launch times the tiles.
+        tuning: The search for the best of the tiles, unless the default is to run.
     """
 
     kernel: Any
     tiles: tuple[Tile, ...]
     options: Mapping[Tile, Mapping[str, Any]]
     constants: Mapping[str, Any]
-    may_tune: bool
+    tuning: Tuning | None
 
 
-_winners: dict[Plan, Tile] = {}  # This holds what tuning found, in front of Triton's cache on disk.
+def tuning_of(
+    kernel: Any,
+    tiles: tuple[Tile, ...],
+    conditions: Conditions,
+    shape: Sequence[int],
+    *details: object,
+) -> Tuning | None:
+    """The search that a new plan needs, if any. ``details`` are what else the plan follows from."""
+    if not conditions.may_tune or len(tiles) == 1:
+        return None
+    problem = f"{'x'.join(map(str, shape))} at {settings.ROWS_OF[conditions.load]} rows an expert"
+    return Tuning(kernel, tiles, problem, (conditions[1:], details))
 
 
 @functools.cache
@@ -74,7 +84,7 @@ def conditions(like: Tensor, mean_rows: float) -> Conditions:
     load, precision = settings.load_of(mean_rows), "ieee"
     if like.dtype == torch.float32 and not torch.version.hip:
         precision = "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
-    may_tune = load == "tuned" and _may_tune()
+    may_tune = load != "few" and _may_tune()
     return Conditions(like.device, machine(like.device), like.dtype, precision, load, may_tune)
 
 
@@ -114,49 +124,24 @@ def run(kernel: Any, programs: int, *args: Any, **options: Any) -> None:
 
 def run_tiled(plan: Plan, bind: Bind) -> None:
     """Launch a matrix kernel with the best of its plan's tiles."""
-    tile = (_winners.get(plan) or _tune(plan, bind)) if plan.may_tune else plan.tiles[0]
-    programs, args = bind(tile)
-    run(plan.kernel, programs, *args, **plan.constants, **plan.options[tile])
+    tile = plan.tiles[0] if plan.tuning is None else plan.tuning.winner
+    if tile is None:
+        tile = plan.tuning.advance(functools.partial(_launches, plan, bind), _start)  # type: ignore[union-attr]
+    if isinstance(bound := bind(tile), list):
+        for launch in bound:
+            _start(launch)
+    else:
+        run(plan.kernel, bound[0], *bound[1], **plan.constants, **plan.options[tile])
 
 
-def _tune(plan: Plan, bind: Bind) -> Tile:
-    """Time the candidates, unless a CUDA graph is being captured or Triton's cache has the best."""
-    kernel, tiles = plan.kernel, plan.tiles
-    first = bind(tiles[0])[1]
-    if _is_capturing(first[0]):
-        return tiles[0]
-    bound = {tile: bind(tile) for tile in tiles}  # The timer must not wait for the host.
-    configs = [_config(plan.options[tile]) for tile in tiles]
-
-    def tile_of(arguments: dict[str, Any]) -> Tile:
-        """A grid is not told the warps and stages, on which it does not depend."""
-        pairs = ((t, plan.options[t].items()) for t in tiles)
-        return next(t for t, items in pairs if all(arguments.get(k, v) == v for k, v in items))
-
-    def argument(position: int) -> Callable[[dict[str, Any]], Any]:
-        return lambda arguments: bound[tile_of(arguments)][1][position]
-
-    named = dict(zip(kernel.arg_names, first, strict=False))
-    # Descriptors and the table of tiles differ between the candidates.
-    makers = {
-        name: argument(position)
-        for position, name in enumerate(named)
-        if any(type(args[position]) is not type(first[position]) for _, args in bound.values())
-    }
-    named |= plan.constants
-    simple = (int, str, tuple, type(None))
-    key = [name for name, value in named.items() if isinstance(value, simple)]
-    key = [name for name in key if name != "num_rows" and name not in makers]
-    tuner = triton.autotune(configs, key, cache_results=True)(triton.heuristics(makers)(kernel))
-    with torch.cuda.device_of(first[0]):
-        tuner[lambda arguments: (bound[tile_of(arguments)][0],)](**named, **COMPILER_OPTIONS)
-    _winners[plan] = tiles[configs.index(tuner.best_config)]
-    return _winners[plan]
+def _launches(plan: Plan, bind: Bind, tile: Tile) -> list[Launch]:
+    if not isinstance(bound := bind(tile), list):
+        bound = [Launch(plan.kernel, *bound, {**plan.constants, **plan.options[tile]})]
+    return bound
 
 
-def _config(options: Mapping[str, Any]) -> Any:
-    launch = {k: v for k, v in options.items() if k.startswith("num_") or k == "maxnreg"}
-    return triton.Config({k: v for k, v in options.items() if k not in launch}, **launch)
+def _start(launch: Launch) -> None:
+    run(launch.kernel, launch.programs, *launch.args, **launch.options)
 
 
 def _may_tune() -> bool:
@@ -165,8 +150,3 @@ def _may_tune() -> bool:
         raise ValueError(f"MOE_TORCH_TUNE={setting!r} is not one of '0', '1'")
     # Timings vary, and another tile can round another way.
     return setting == "1" and not INTERPRETED and not torch.are_deterministic_algorithms_enabled()
-
-
-def _is_capturing(x: Tensor) -> bool:
-    with torch.cuda.device_of(x):
-        return x.is_cuda and torch.cuda.is_current_stream_capturing()

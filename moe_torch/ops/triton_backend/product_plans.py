@@ -12,6 +12,7 @@ from moe_torch.kernels import projections
 from moe_torch.ops.activations import clamp_has_slope_at_bound
 from moe_torch.ops.triton_backend import launch, settings
 from moe_torch.ops.triton_backend.launch import Conditions, Plan
+from moe_torch.ops.triton_backend.packed import group_size
 from moe_torch.ops.triton_backend.rows import expert_lanes
 from moe_torch.ops.triton_backend.settings import Tile, ceil_div
 
@@ -60,17 +61,22 @@ def plan_product(
     (num_experts, columns, _), (name, gated, interleaved, drops) = shape, epilogue
     arch, derivative = conditions.machine.arch, kernel is projections.project_and_differentiate
     halves = gated and not interleaved and not derivative
-    tiles = row_tiles(conditions, shape, packing is not None, in_fp8, derivative)
+    units = columns if derivative else columns // (1 + gated)
+    # A byte of int4 holds outputs that are 32 apart, so a run of a tile's columns must be 64 long.
+    parts_int4 = packing is not None and packing[0] == "int4" and halves
+    can_pair = packing is not None and packing[3] % 2 == 0 and not (parts_int4 and units % 64)
+    tiles = row_tiles(conditions, shape, None if packing is None else can_pair, in_fp8, derivative)
+    if parts_int4:
+        tiles = tuple(t._replace(n=128, warps=8) if t.paired and t.n < 128 else t for t in tiles)
     if rank:
         tiles = settings.for_adapter(arch, tiles)
     if interleaved:
         tiles = settings.for_interleaving(tiles)
     # A descriptor cannot cut a tile off where the gate's columns end and the others begin.
-    units = columns if derivative else columns // (1 + gated)
     if not aligned or (gated and not interleaved and units % 128):
         tiles = settings.without_descriptors(tiles)
 
-    constants: dict[str, Any] = {"PACKING": packing, "RANK": rank}
+    constants: dict[str, Any] = {"RANK": rank}
     constants |= {"EXPERTS": expert_lanes(num_experts), "PRECISION": conditions.precision}
     if kernel is not projections.product:
         is_open = name == "clamped_swiglu" and not clamp_has_slope_at_bound()
@@ -83,6 +89,8 @@ def plan_product(
     for tile in tiles:
         options[tile] = launch.tile_options(tile)
         options[tile] |= {"PERSISTENT": tile.persistent, "DESCRIBED": tile.described}
+        options[tile] |= {"PACKING": None if tile.unpacked else packing, "PAIRS": tile.paired}
+        options[tile]["GROUP"] = group_size(shape, conditions.dtype) if tile.unpacked else 0
         height = tile.m
         if derivative:  # Its epilogue takes as many rows at a time as the registers hold.
             is_heavy = interleaved or drops or in_fp8
@@ -93,22 +101,26 @@ def plan_product(
             blocks[tile] = tuple((height, width) for width in stored.values())
     across = {tile: ceil_div(columns, tile.n) for tile in tiles}
     results = tuple(map(kernel.arg_names.index, stored))
-    may_tune = conditions.may_tune and len(tiles) > 1
-    return ProductPlan(kernel, tiles, options, constants, may_tune, across, halves, results, blocks)
+    details = (strides, packing, rank, gathers, in_fp8, epilogue)
+    tuning = launch.tuning_of(kernel, tiles, conditions, shape, *details)
+    return ProductPlan(kernel, tiles, options, constants, tuning, across, halves, results, blocks)
 
 
 @functools.cache
 def row_tiles(
     conditions: Conditions,
     shape: tuple[int, int, int],
-    is_packed: bool,
+    can_pair: bool | None,
     in_fp8: bool,
     derivative: bool,
 ) -> tuple[Tile, ...]:
+    """``can_pair`` is None for dense weights, and else whether packed ones suit ``pairs.py``."""
     itemsize = 1 if in_fp8 else conditions.dtype.itemsize
-    arch = conditions.machine.arch
-    tiles = settings.row_tiles(arch, itemsize, conditions.load, shape[1], shape[2], derivative)
-    return settings.for_unpacking(tiles) if is_packed else tiles
+    arch, load = conditions.machine.arch, conditions.load
+    tiles = settings.row_tiles(arch, itemsize, load, shape[1], shape[2], derivative)
+    if can_pair is not None:
+        tiles = settings.for_unpacking(arch, load, tiles, can_pair and itemsize == 2, *shape[1:])
+    return settings.as_wide(tiles) if derivative else tiles
 
 
 def _stored_widths(kernel: Any, tile: Tile, gated: bool, interleaved: bool) -> dict[str, int]:

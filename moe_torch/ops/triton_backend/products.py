@@ -10,7 +10,7 @@ from moe_torch.formats.rounded import Rounded
 from moe_torch.kernels import projections
 from moe_torch.ops.activations import Nonlinearity
 from moe_torch.ops.projection import Projection
-from moe_torch.ops.triton_backend import descriptors, fp8, launch
+from moe_torch.ops.triton_backend import descriptors, fp8, launch, packed
 from moe_torch.ops.triton_backend.product_plans import (
     NO_EPILOGUE,
     Epilogue,
@@ -19,8 +19,10 @@ from moe_torch.ops.triton_backend.product_plans import (
 )
 from moe_torch.ops.triton_backend.rows import Groups, Quantized, Rows
 from moe_torch.ops.triton_backend.settings import Tile, ceil_div
+from moe_torch.ops.triton_backend.tuning import Launch
 
-_WEIGHT = 3  # This is the weight's place among the arguments of each kernel.
+# These are places among the arguments of each kernel.
+_WEIGHT, _STRIDES, _TABLE, _FIRST_EXPERT = 3, 9, 15, 18
 
 
 class Differentiated(NamedTuple):
@@ -106,8 +108,10 @@ def low_rank(rows: Rows, p: Projection, groups: Groups) -> Tensor | None:
 
 def count_partials(dy: Rows, back: Projection, groups: Groups) -> int:
     """The partial sums of a row's ``ds``: one for each tile, whose width tuning leaves alone."""
-    shape, is_packed = back.data.shape, isinstance(back.data, Packed)
-    tiles = row_tiles(groups.conditions, shape, is_packed, dy.fp8 is not None, True)
+    # Backward's matrix is transposed, so its outputs are the inputs that are stored.
+    shape = back.data.shape
+    can_pair = shape[1] % 2 == 0 if isinstance(back.data, Packed) else None
+    tiles = row_tiles(groups.conditions, shape, can_pair, dy.fp8 is not None, True)
     return ceil_div(shape[1], tiles[0].n)
 
 
@@ -125,7 +129,7 @@ def _launch(
     strides: tuple[int | None, ...] = (None, None, None)
     packing = None
     if isinstance(weight, Packed):
-        weights, packing = _packed_arguments(weight, shape)
+        weights, packing = weight[:3], packed.packing_of(weight, shape)
     elif in_fp8:
         weights = (*fp8.quantize_weights(weight, groups.counts), None)
     else:
@@ -134,14 +138,8 @@ def _launch(
         weights, strides = (weight, None, None), weight.stride()
     source, source_scale = rows.fp8 or (rows.matrix, None)
     before = (source, source_scale, rows.tokens, *weights, low, lora_b, source.stride(0), *strides)
-    before = (*before, shape[1], shape[2], groups.counts)
-    args: list[Any] = [
-        *before,
-        None,
-        groups.rows,
-        groups.num_experts,
-        *rest,
-    ]  # None stands for the table.
+    sizes = (shape[1], shape[2], groups.counts, None, groups.rows, groups.num_experts, None)
+    args: list[Any] = [*before, *sizes, *rest]
 
     key = (shape, strides, packing, rank, rows.tokens is not None, in_fp8, epilogue)
     plan = plan_product(kernel, groups.conditions, *key, True)
@@ -151,14 +149,19 @@ def _launch(
     ):
         plan = plan_product(kernel, groups.conditions, *key, False)
 
-    def bind(tile: Tile) -> tuple[int, list[Any]]:
+    def bind(tile: Tile) -> tuple[int, list[Any]] | list[Launch]:
         programs = groups.most_tiles(tile.m) * plan.across[tile]
-        if not (tile.persistent or tile.described):
+        if not (packing or tile.persistent or tile.described):
             return programs, args
         own = list(args)
+        if packing and isinstance(weight, Packed):
+            own[_WEIGHT : _WEIGHT + 3] = packed.pointers(weight, tile, source.dtype)
+            if tile.unpacked:
+                options = {**plan.constants, **plan.options[tile]}
+                return _through_scratch(Launch(kernel, programs, own, options), packing, groups)
         if tile.persistent:
             programs = min(programs, groups.conditions.machine.processors)
-            own[len(before)] = groups.table(tile.m)
+            own[_TABLE] = groups.table(tile.m)
         if tile.described:
             own[_WEIGHT] = descriptors.of_weight(weights[0], plan.halves, tile)
             for i, block in zip(plan.results, plan.blocks[tile], strict=True):
@@ -170,13 +173,14 @@ def _launch(
     return low
 
 
-def _packed_arguments(
-    weight: Packed, shape: tuple[int, ...]
-) -> tuple[tuple[Tensor, ...], tuple[Any, ...]]:
-    """The three pointers of a packed weight of this ``shape``, and the kernel's ``PACKING``."""
-    values, scale, global_scale, format, transposed = weight
-    bands = 1 if global_scale is None else global_scale.shape[1]
-    packing = (format, transposed, *weight.block, shape[2 if transposed else 1] // bands)
-    # A kernel's tuple cannot hold None, so the scale also stands in for a missing global one.
-    global_scale = scale if global_scale is None else global_scale
-    return (values.contiguous(), scale.contiguous(), global_scale.contiguous()), packing
+def _through_scratch(whole: Launch, packing: tuple[Any, ...], groups: Groups) -> list[Launch]:
+    """For each group of experts, a launch that unpacks it, and then the dense kernel's."""
+    args, launches = list(whole.args), []
+    tensors = tuple(args[_WEIGHT : _WEIGHT + 3])
+    scratch = args[0].new_empty(whole.options["GROUP"], *packing[2:4])
+    args[_WEIGHT : _WEIGHT + 3] = scratch, None, None
+    args[_STRIDES : _STRIDES + 3] = (scratch.mT if packing[1] else scratch).stride()
+    for first, unpack in packed.unpacked_groups(tensors, packing, groups.counts, scratch):
+        args[_FIRST_EXPERT] = first
+        launches += [unpack, whole._replace(args=tuple(args))]
+    return launches

@@ -114,11 +114,9 @@ def _plan_outer(
     tiles = settings.outer_tiles(arch, itemsize, conditions.load, is_long, height, width)
     options = {tile: launch.tile_options(tile, indirect) for tile in tiles}
     counts = {tile: ceil_div(height, tile.m) * ceil_div(width, tile.n) for tile in tiles}
-    constants, may_tune = (
-        {"PRECISION": conditions.precision},
-        conditions.may_tune and len(tiles) > 1,
-    )
-    return _OuterPlan(kernels.outer, tiles, options, constants, may_tune, counts)
+    constants = {"PRECISION": conditions.precision}
+    tuning = launch.tuning_of(kernels.outer, tiles, conditions, (height, width), gathers, indirect)
+    return _OuterPlan(kernels.outer, tiles, options, constants, tuning, counts)
 
 
 def _loads_are_wide(*matrices: Tensor) -> bool:

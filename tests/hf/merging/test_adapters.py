@@ -274,3 +274,4 @@ def test_the_command(tmp_path, capsys):
     assert "Merging: 100%" in capsys.readouterr().err
     assert_close(logits(stock(out)), logits(adapted))
     assert transformers.AutoTokenizer.from_pretrained(out).chat_template == "new"
+    assert len({file.stat().st_mode for file in (tmp_path / "out").iterdir()}) == 1
