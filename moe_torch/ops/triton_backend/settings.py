@@ -195,8 +195,9 @@ def as_wide(tiles: tuple[Tile, ...]) -> tuple[Tile, ...]:
 
 
 def for_adapter(arch: int | str, tiles: tuple[Tile, ...]) -> tuple[Tile, ...]:
-    """On sm_80, the adapter's product makes four warps spill on a large tile."""
-    return tuple(t._replace(warps=8) if arch == 80 and t.m * t.n >= 128 * 128 else t for t in tiles)
+    """Make room for the adapter's product, in sm_80's registers and in shared memory."""
+    wider = (t._replace(warps=8) if arch == 80 and t.m * t.n >= 128 * 128 else t for t in tiles)
+    return tuple(t._replace(buffers=2) if t.m * t.k >= 256 * 128 else t for t in wider)
 
 
 def for_interleaving(tiles: tuple[Tile, ...]) -> tuple[Tile, ...]:
