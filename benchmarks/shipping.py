@@ -6,9 +6,10 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from manual import add_text_arguments, held_out_loss, split_text, train, trained
 from rich.console import Console
 from rich.table import Table
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM
 from twins import GRANITE, twin
 
 from moe_torch import add_lora, set_expert_precision
@@ -20,26 +21,9 @@ from moe_torch.hf.private_api import as_stored
 RANK, ALPHA, MIB = 8, 16, 2**20
 
 
-def trained(model):
-    return [parameter for parameter in model.parameters() if parameter.requires_grad]
-
-
-@torch.no_grad()
-def held_out_loss(model, windows):
-    return sum(float(model.eval()(w, labels=w).loss) for w in windows.split(4)) / len(
-        windows.split(4)
-    )
-
-
 def quality(args, home):
-    text = "\n".join(file.read_text(encoding="utf-8-sig") for file in args.text)
-    tokens = AutoTokenizer.from_pretrained(args.model)(text, return_tensors="pt")["input_ids"][0]
-    windows = tokens.unfold(0, args.context, args.context)
-    windows = windows[torch.randperm(len(windows))].to(args.device)
-    if len(windows) < args.held_out + args.steps * args.batch:
-        raise SystemExit(f"--text has only {len(windows)} windows; lower --steps or --held-out")
-    loss = partial(held_out_loss, windows=windows[: args.held_out])
-    batches = windows[args.held_out :].split(args.batch)[: args.steps]
+    windows, batches = split_text(args)
+    loss = partial(held_out_loss, windows=windows)
     load = partial(from_pretrained, dtype=args.dtype, device_map=args.device)
     table = Table("trained", "before", "tuned", "shipped as", "shipped", title="Held-out loss")
 
@@ -48,15 +32,10 @@ def quality(args, home):
         set_expert_precision(model, args.format if "format" in way else None)
         before = loss(model)
         torch.manual_seed(0)
-        optimizer = torch.optim.AdamW(trained(add_lora(model, RANK, ALPHA).train()), args.lr)
-        for number, batch in enumerate(batches):
-            optimizer.param_groups[0]["lr"] = args.lr * (1 - number / args.steps)
-            model(batch, labels=batch, use_cache=False).loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
+        train(add_lora(model, RANK, ALPHA), batches, args.lr)
         tuned = loss(model)
         save_lora(model, home / "adapter")
-        del model, optimizer
+        del model
         with tempfile.TemporaryDirectory(dir=home) as out:
             if "packed" in way:
                 merge_adapter(args.model, home / "adapter", out)
@@ -156,11 +135,7 @@ def main():
     add("--dtype", choices=("bfloat16", "float32"), default="float32")
     add("--format", choices=formats, default="int4", help="to ship in")
     add("--formats", choices=formats, nargs="+", default=["int4"], help="whose steps are timed")
-    manual = sorted((Path(__file__).parents[1] / "docs").glob("*.md"))
-    add("--text", type=Path, nargs="+", default=manual, help="default: the manual")
-    add("--context", type=int, default=256, help="tokens in a window")
-    add("--held-out", type=int, default=16, help="windows")
-    add("--batch", type=int, default=2, help="windows in a step of training")
+    add_text_arguments(parser)
     add("--steps", type=int, default=32)
     add("--lr", type=float, default=1e-3, help="it falls to zero")
     add("--tokens", type=int, default=2048, help="in a timed step")

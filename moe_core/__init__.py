@@ -14,8 +14,10 @@ from moe_core.placement import plan_placement
 from moe_core.quantiles import quantile_histogram, quantile_update
 from moe_core.replicas import ReplicaPlan, plan_replicas
 from moe_core.routing import Routing, from_routing_map, route, routing_map
+from moe_core.usage import ExpertUsage, expert_usage, select_experts
 
 __all__ = [
+    "ExpertUsage",
     "LoadStats",
     "Permutation",
     "ReplicaPlan",
@@ -29,6 +31,7 @@ __all__ = [
     "expert_capacity",
     "expert_choice_route",
     "expert_counts",
+    "expert_usage",
     "from_routing_map",
     "load_stats",
     "permute",
@@ -39,6 +42,7 @@ __all__ = [
     "route",
     "routing_map",
     "scale_gradient",
+    "select_experts",
     "sinkhorn_route",
     "sort_by_expert",
     "z_loss",

@@ -4,6 +4,10 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from moe_torch.choosing.profile import ExpertProfile
+from moe_torch.choosing.profiling import profile_experts
+from moe_torch.choosing.pruning import prune_experts
+from moe_torch.choosing.training import train_experts
 from moe_torch.layers.block import MoEBlock
 from moe_torch.layers.experts.grouped_linear import GroupedLinear
 from moe_torch.layers.experts.merging import merge_lora
@@ -28,6 +32,7 @@ from moe_torch.training.stats import routing_stats
 
 __all__ = [
     "ClampedSwiGLU",
+    "ExpertProfile",
     "GroupedLinear",
     "MLPExperts",
     "MoEBlock",
@@ -42,12 +47,15 @@ __all__ = [
     "expert_mlp",
     "grouped_linear",
     "merge_lora",
+    "profile_experts",
+    "prune_experts",
     "quantize_experts",
     "record_routing",
     "replay_routing",
     "routing_stats",
     "set_aux_loss_scale",
     "set_expert_precision",
+    "train_experts",
     "update_bias",
     "with_aux_loss",
 ]

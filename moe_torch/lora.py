@@ -6,12 +6,22 @@ import torch
 from torch import nn
 
 from moe_core import checks
+from moe_torch.choosing.layers import Choice
+from moe_torch.choosing.training import add_chosen_adapters
+from moe_torch.layers.experts.factors import SIDES
 from moe_torch.layers.experts.lora import Size, add_adapters
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def add_lora(model: Model, rank: int, alpha: float, *, dtype: torch.dtype | None = None) -> Model:
+def add_lora(
+    model: Model,
+    rank: int,
+    alpha: float,
+    *,
+    experts: Choice | None = None,
+    dtype: torch.dtype | None = None,
+) -> Model:
     """Put a low-rank adapter on both projections of every expert, in place.
 
     The model computes what it did, and everything is frozen but the adapters. Experts that have
@@ -24,6 +34,7 @@ def add_lora(model: Model, rank: int, alpha: float, *, dtype: torch.dtype | None
         model: Holds ``MLPExperts``, as a ``SparseMLP`` or a converted model does.
         rank: Of each expert's update ``alpha / rank * B @ A``, which is never formed.
         alpha: Its scale, as in PEFT.
+        experts: Adapt only these, which are given as for ``train_experts``, with its limits.
         dtype: Of the adapters. Default: the experts', but at least fp32.
 
     Example:
@@ -36,6 +47,9 @@ def add_lora(model: Model, rank: int, alpha: float, *, dtype: torch.dtype | None
     """
     checks.check_int("rank", rank)
     checks.check_number("alpha", alpha, 0, above=True)
+    if experts is not None:
+        add_chosen_adapters(model, experts, dict.fromkeys(SIDES, Size(rank, alpha)), dtype)
+        return model
     from moe_torch.hf.adapters.guard import check_no_peft, watch
 
     check_no_peft(model)

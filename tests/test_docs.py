@@ -27,6 +27,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
     names = run_blocks(BLOCK, page, tmp_path, monkeypatch)
     if page.name == "fine-tuning.md":
         check_served(names)
+    if page.name == "choosing.md":
+        check_chosen(names)
 
 
 def stand_in_for_downloads(folder, monkeypatch):
@@ -57,6 +59,18 @@ def check_served(names):
     assert not logits(stock("served")).allclose(base, atol=1e-3)
     assert_close(logits(load("served-int4")), logits(load("adapter-int4").eval()))
     assert transformers.AutoTokenizer.from_pretrained("served").chat_template
+
+
+def check_chosen(names):
+    from tests.hf.folders.samples import logits, stock
+    from tests.hf.models import assert_close
+
+    assert_close(
+        logits(stock("served")),
+        logits(names["hf"].load_lora(names["hf"].from_pretrained(GRANITE), "adapter")),
+    )
+    assert not logits(stock("served")).allclose(logits(stock(GRANITE)), atol=1e-3)
+    assert stock("pruned").config.num_local_experts == 24
 
 
 @pytest.mark.pretrained

@@ -18,7 +18,7 @@ RESULTS = {
     "routing_stats()[layer]": "moe_torch.training.stats.LayerStats",
     "LoadBalancer.step()[layer]": "moe_torch.distributed.balancer.Rebalance",
 }
-COMMANDS = ["train", "bench", "check", "inspect", "merge"]
+COMMANDS = ["train", "bench", "check", "inspect", "merge", "prune"]
 
 
 def signature(function):

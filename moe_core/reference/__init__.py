@@ -20,6 +20,7 @@ from moe_core.reference.placement import plan_placement
 from moe_core.reference.quantiles import quantile_histogram, quantile_update
 from moe_core.reference.replicas import plan_replicas
 from moe_core.reference.routing import add_noise, from_routing_map, route, routing_map
+from moe_core.reference.usage import expert_usage, select_experts
 
 __all__ = [
     "add_noise",
@@ -31,6 +32,7 @@ __all__ = [
     "expert_capacity",
     "expert_choice_route",
     "expert_counts",
+    "expert_usage",
     "from_routing_map",
     "load_stats",
     "permute",
@@ -41,6 +43,7 @@ __all__ = [
     "route",
     "routing_map",
     "scale_gradient",
+    "select_experts",
     "sinkhorn_route",
     "sort_by_expert",
     "z_loss",

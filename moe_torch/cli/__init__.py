@@ -7,12 +7,13 @@ from collections.abc import Sequence
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. An error gets one line, and bad input status 2."""
-    from moe_torch.cli import bench, check, inspect, merge, train
+    from moe_torch.cli import bench, check, inspect, merge, prune, train
     from moe_torch.cli.limits import is_out_of_memory
 
     parser = argparse.ArgumentParser("moe-torch", description="Mixture-of-Experts for PyTorch.")
     commands = parser.add_subparsers(dest="command", required=True)
-    modules = {"train": train, "bench": bench, "check": check, "inspect": inspect, "merge": merge}
+    modules = {"train": train, "bench": bench, "check": check, "inspect": inspect}
+    modules |= {"merge": merge, "prune": prune}
     for name, module in modules.items():
         about = module.__doc__
         # Exact flags only, so that a new flag never makes a script's abbreviation ambiguous.

@@ -1,10 +1,9 @@
 """Merge a LoRA adapter into a model's folder, or quantise or expand one."""
 
 import argparse
-import importlib.util
 import re
 
-from moe_torch.cli.options import DTYPES
+from moe_torch.cli.options import DTYPES, require_transformers
 from moe_torch.formats.packed import FORMATS
 
 TO_SAVE_MEMORY = "lower --max-shard-size"
@@ -36,8 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if importlib.util.find_spec("transformers") is None:
-        raise ImportError("this needs transformers: install moe-torch[hf]")
+    require_transformers()
     from moe_torch.hf import merge_adapter
 
     skipped = ("command", "base", "adapter", "output")

@@ -1,5 +1,6 @@
 """Flags that several commands share, and naming a flag in an error."""
 
+import importlib.util
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -38,3 +39,8 @@ def naming(flag: str, value: object) -> Iterator[None]:
         yield
     except (ValueError, OSError) as error:
         raise ValueError(f"{flag} {value}: {error}") from error
+
+
+def require_transformers() -> None:
+    if importlib.util.find_spec("transformers") is None:
+        raise ImportError("this needs transformers: install moe-torch[hf]")

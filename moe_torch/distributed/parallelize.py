@@ -28,7 +28,7 @@ from moe_torch.distributed.mesh.sync import broadcast_state
 from moe_torch.layers.common import baseline
 from moe_torch.layers.common.peft_wrappers import unwrapped, variants
 from moe_torch.layers.common.protocols import LAYOUT, Dim
-from moe_torch.layers.experts.mlp import MLPExperts
+from moe_torch.layers.experts.mlp import CHOSEN_ON_RANKS, MLPExperts
 from moe_torch.layers.experts.weights import check_unsplit
 from moe_torch.layers.router.policy import RoutingPolicy
 from moe_torch.layers.sparse_mlp import SparseMLP
@@ -244,6 +244,8 @@ def _checked_layers(model: nn.Module, is_stage: bool) -> dict[str, SparseMLP]:
         if not isinstance(experts, MLPExperts):
             raise TypeError(f"{name}.experts must be MLPExperts, got {type(experts).__name__}")
         experts.storage.check_in_memory("be sharded")
+        if experts.adapter is not None and experts.adapter.indices is not None:
+            raise ValueError(f"{name} trains only some of its experts; {CHOSEN_ON_RANKS}")
         if experts.storage.sharding is not None:
             raise ValueError(f"{name} is already parallelized; call parallelize once")
         if wrapped or any(isinstance(p, DTensor) for p in experts.parameters()):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from moe_core import checks
-from moe_torch.hf.adapters import changes, layout
+from moe_torch.hf.adapters import changes, chosen, layout
 from moe_torch.hf.adapters.loading import load_lora
 from moe_torch.hf.blocks.settings import restore
 from moe_torch.hf.folders import files, keywords
@@ -184,7 +184,7 @@ def _adapted(model: Any, folder: Path, opened: Opened) -> Any:
     others = ("target_modules", "modules_to_save", "trainable_token_indices")
     targets = config.get("target_parameters") or []
     is_ours = targets and all("experts." in target for target in targets)
-    if is_ours and not any(config.get(key) for key in others):
+    if config["peft_type"] == chosen.KIND or (is_ours and not any(map(config.get, others))):
         return load_lora(model, folder)
     import peft
 

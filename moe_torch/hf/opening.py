@@ -23,7 +23,8 @@ from moe_torch.hf.folders.reading import Reader
 from moe_torch.hf.folders.schemes import take_description
 from moe_torch.hf.folders.source import Snapshot, Source
 from moe_torch.layers.common import baseline
-from moe_torch.layers.experts.lora import LowRankAdapter, Size, train_only_adapters
+from moe_torch.layers.experts.adapter import train_only_adapters
+from moe_torch.layers.experts.lora import LowRankAdapter, Size
 from moe_torch.layers.experts.mlp import find_experts
 
 _DISK = (

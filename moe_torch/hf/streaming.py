@@ -76,7 +76,11 @@ def named_weights(model: nn.Module, *, unpack: bool = False) -> Iterator[tuple[s
     for pair in skeleton.own.all_tied_weights_keys.items():
         _check_tied(base, *pair)
     for name, block in converted_blocks(base).items():
-        if block._stacked.storage.is_packed and not unpack and _factors(block):
+        if (
+            block._stacked.storage.is_packed
+            and not unpack
+            and (block._stacked.adapter is not None or _factors(block))
+        ):
             raise ValueError(
                 f"{stock_name(name)} has adapters on packed experts, whose format cannot hold "
                 "their update; pass unpack=True, and give the engine dense experts"
@@ -134,7 +138,11 @@ def _others(
     if isinstance(inner, MLPExperts):
         own = baseline.saved_tensors(inner)
         for name in sorted(own.keys() - inner.storage.tensors(inner).keys()):
-            yield stock_name(path + name), whole(own[name], folded)
+            values = whole(own[name], folded)
+            sides = dict(zip((f"{n}_bias" for n in inner.storage.names), SIDES, strict=True))
+            if name in sides and (copies := _copies(inner, sides[name])) is not None:
+                values = values.index_copy(0, copies[0], whole(copies[1].bias, folded))
+            yield stock_name(path + name), values
         return
     if peft_wrappers.is_wrapper(module):
         from moe_torch.hf.peft.peft_internals import merged_copy
@@ -151,6 +159,13 @@ def _others(
         yield stock_name(path + name), whole(tensor, folded)
     for name, child in internals.children(module).items():
         yield from _others(child, folded, f"{path}{name}.")
+
+
+def _copies(experts: MLPExperts, side: str) -> tuple[Tensor, Projection] | None:
+    """The experts that ``train_experts`` has chosen, and their copies."""
+    adapter: Any = experts.adapter
+    copies = None if adapter is None else adapter.copies(side)
+    return None if copies is None else (adapter.indices, copies)
 
 
 def _factors(block: Any) -> list[Factors]:
@@ -177,7 +192,8 @@ def _merged(
 ) -> Tensor:
     """A dense stack with its updates and any rounding, laid out as the experts hold theirs."""
     rounding = experts.storage.rounding
-    if not (factors or experts.storage.is_packed or rounding):
+    copies = _copies(experts, SIDES[experts.storage.names.index(leaf)])
+    if not (factors or copies or experts.storage.is_packed or rounding):
         return parameters[0]
     like = experts.storage.dense_like(experts)
     if experts.storage.is_packed:
@@ -198,4 +214,8 @@ def _merged(
                 out.copy_(weight)
             else:
                 merged(weight, p.lora_a[e], p.lora_b[e], p.lora_scale, out, scratch)
+    if copies is not None:
+        own = whole(copies[1].data, folded).to(device)
+        own = own if rounding is None else Rounded(own, None, None, 1.0, rounding).dense(like.dtype)
+        result[copies[0].to(device)] = own
     return result.mT if experts.transposed else result

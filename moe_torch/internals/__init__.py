@@ -43,6 +43,7 @@ from moe_torch.internals.engine import (
     try_modes,
     version_of,
     wanted_gradients,
+    without_modes,
 )
 from moe_torch.internals.modules import (
     Cast,
@@ -165,4 +166,5 @@ __all__ = [
     "wait_for",
     "wanted_gradients",
     "with_side_effects",
+    "without_modes",
 ]

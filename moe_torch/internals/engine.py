@@ -1,6 +1,7 @@
 """The state of autograd and of the dispatcher, which DDP and FSDP read under private names too."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import NoneType
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.autograd.graph import Node
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from moe_torch.internals.trial import trial
 
@@ -36,6 +37,12 @@ def is_plain(first: Tensor, *others: Tensor | None) -> bool:
         or first.is_meta
         or first.is_neg()
     )
+
+
+def without_modes() -> AbstractContextManager[Any]:
+    """Hide the block's operations from dispatch modes, such as a selective checkpoint's."""
+    try_modes()
+    return _disable_current_modes()
 
 
 def in_forward_mode() -> bool:
@@ -142,6 +149,8 @@ def try_modes() -> bool:
     torch.func.vmap(transformed)(x[None])
     with TorchDispatchMode():
         inside.append(not is_plain(x))
+        with _disable_current_modes():
+            inside.append(not _C._len_torch_dispatch_stack())
     with torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t):
         inside.append(may_be_checkpointed())
     if not in_forward_mode():  # Its level belongs to the process, so the caller may be inside one.

@@ -13,6 +13,7 @@ from moe_torch.layers.common.init import blank_linear, checked_factory, initiali
 from moe_torch.layers.common.peft_wrappers import forms_dense_update, unwrapped
 from moe_torch.layers.common.profiling import stage
 from moe_torch.layers.common.protocols import Dispatcher, Loans, LocalDispatcher, Shared
+from moe_torch.layers.experts.meter import Meter
 from moe_torch.layers.experts.mlp import MLPExperts
 from moe_torch.layers.experts.shared import SharedExpert
 from moe_torch.layers.ledger.autograd import count_with
@@ -73,6 +74,7 @@ class SparseMLP(nn.Module):
     experts: nn.Module
     shared_experts: nn.Module | None
     _zero_experts, _is_latent = 0, False
+    _meter: Meter | None = None  # The layer has one while it is being profiled.
 
     def __init__(
         self,
@@ -229,7 +231,11 @@ class SparseMLP(nn.Module):
         rows, identity = self.fc1_latent_proj(tokens) if self._is_latent else tokens, None
         if self._zero_experts:
             flat, identity = _split_identity(flat, unwrapped(self.experts).num_experts)
-        y, y_shared = self._dispatcher(rows, flat, self._run_experts, self._max_rows, shared)
+        y = None if self._meter is None else self._meter.measure(self._run_slots, rows, flat, mask)
+        if y is None:
+            y, y_shared = self._dispatcher(rows, flat, self._run_experts, self._max_rows, shared)
+        else:
+            y_shared = None if shared is None else shared.run(shared.x)
         if self._is_latent:
             y = self.fc2_latent_proj(y)
         if identity is not None:
@@ -307,6 +313,10 @@ class SparseMLP(nn.Module):
 
     def _max_rows(self, tokens: int) -> int | None:
         return None if (policy := self._policy) is None else policy.max_rows(tokens)
+
+    def _run_slots(self, x: Tensor, routing: Routing) -> Tensor:
+        """The routed output of rows that are not the router's tokens, with no capacity."""
+        return self._dispatcher(x, routing, self._run_experts, lambda tokens: None, None)[0]
 
     @stage("experts")
     def _run_experts(

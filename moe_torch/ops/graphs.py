@@ -37,10 +37,3 @@ def needs_host(backend: str, x: Tensor) -> bool:
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _runs_triton(backend: str, device: torch.device, dtype: torch.dtype) -> bool:
     return runs_triton(backend, device, dtype)
-
-
-def is_capturing(device: torch.device) -> bool:
-    if device.type != "cuda":
-        return False
-    with torch.cuda.device(device):
-        return torch.cuda.is_current_stream_capturing()

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from moe_torch import internals
-from moe_torch.ops.graphs import is_capturing
+from moe_torch.ops.tensors import is_capturing
 
 # An operator takes no object, so it finds the prefetcher on the storage, which all views share.
 _PLACE = "_moe_torch_prefetch"

@@ -33,6 +33,12 @@ class Projection(NamedTuple):
             b, scale = torch.cat([self.lora_b * self.lora_scale, b * scale], 2), 1.0
         return Projection(self.data, self.bias, a, b, scale)
 
+    def without_lora(self) -> "Projection":
+        data = self.data
+        return Projection(
+            data._replace(a=None, b=None) if type(data) is Rounded else data, self.bias
+        )
+
     def rounded(self, format: str) -> "Projection":
         """With the sum of a dense weight and its update rounded to a format."""
         weight: Any = self.data

@@ -101,3 +101,11 @@ def rows_needed(indices: Tensor, max_rows: int | None, num_experts: int) -> int:
 def power_of_two(n: int) -> int:
     """The least power of two that is at least ``n``. Triton's own is slow to call."""
     return 1 << max(n - 1, 0).bit_length()
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is recording this device's work."""
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()

@@ -13,7 +13,6 @@ from torch.optim.optimizer import ParamsT
 from moe_core import checks
 from moe_torch.layers.common.init import is_dtensor, local_part
 from moe_torch.layers.common.peft_wrappers import adapted_stack, peft_swaps_factors, unwrapped
-from moe_torch.layers.common.protocols import Dim
 from moe_torch.layers.experts.grouped_linear import GroupedLinear
 from moe_torch.layers.experts.mlp import MLPExperts
 from moe_torch.ops.torch_backend.cpu import has_instructions
@@ -202,8 +201,9 @@ def _stacks(model: nn.Module) -> Iterator[tuple[Tensor, _Stack | None]]:
             if len(dims.get(name, ())) == 2:
                 yield parameter, None
             elif name in dims:
-                has_gate = module.gated and name in (module.storage.names[0], "adapter.in_b")
-                transposed = module.transposed and Dim.RANK not in dims[name]
+                first = (module.storage.names[0], "adapter.in_b", "adapter.in_weight")
+                has_gate = module.gated and name in first
+                transposed = module.transposed and not name.startswith("adapter.")
                 yield parameter, _Stack(transposed, 1 + has_gate, has_gate and module.interleaved)
 
 

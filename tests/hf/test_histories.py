@@ -40,6 +40,8 @@ CHANGES = st.sampled_from(
         *(("unfreeze", part) for part in PARTS),
         *(("configure", setting) for setting in ("top_k", "top_k", "bias", "capacity")),
         *[("train", None)] * 4,
+        *(("choose", kind) for kind in ("copies", "lora")),
+        ("prune", None),
         ("freeze", None),
         ("round", "int8"),
         ("round", "mxfp4"),
@@ -139,6 +141,23 @@ class Histories(RuleBasedStateMachine):
             config = peft.LoraConfig(r=2, target_modules=["o_proj"], **targets)
             self.model = peft.get_peft_model(self.model, config)
 
+    def chosen(self, fewer):
+        """All but so many of each layer's experts, by a profile."""
+        with moe_torch.profile_experts(self.model) as profile:
+            logits(self.model.eval())
+        return profile.select(keep=len(next(iter(profile.values())).counts) - fewer)
+
+    def choose(self, kind):
+        torch.manual_seed(0)
+        chosen = {name: kept[:2] for name, kept in self.chosen(0).items()}
+        if kind == "copies":
+            moe_torch.train_experts(self.model, chosen)
+        else:
+            moe_torch.add_lora(self.model, 2, 4, experts=chosen)
+
+    def prune(self, _):
+        moe_torch.prune_experts(self.model, self.chosen(1))
+
     def unfreeze(self, part):
         for name, parameter in self.model.named_parameters():
             if name.endswith(PARTS[part]):
@@ -204,7 +223,10 @@ class Histories(RuleBasedStateMachine):
         elif self.is_shared:  # PEFT's own method would tell only the first rank of a failure.
             call = "save_lora"
         is_packed = any(p.dtype == torch.uint8 for p in model.parameters())
-        base_is_stock = self.folders[self.source].is_stock and not (is_packed or is_rounded(model))
+        is_packed |= "quantization_config" in (self.source / "config.json").read_text()
+        is_chosen = any(name.endswith("adapter.indices") for name, _ in model.named_buffers())
+        is_only_ours = is_packed or is_chosen or is_rounded(model)
+        base_is_stock = self.folders[self.source].is_stock and not is_only_ours
         new = Saved(
             logits(model),
             not mismatch and (base_is_stock or not is_adapter),

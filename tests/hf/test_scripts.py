@@ -53,6 +53,14 @@ def test_the_benchmark_runs_and_both_sides_agree(script, flags, row, folder, mon
     assert row in capsys.readouterr().out
 
 
+def test_the_benchmark_of_choosing_runs(folder, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    flags = ["--steps", "2", "--context", "8", "--held-out", "2", "--keep", "3", "--repeats", "1"]
+    monkeypatch.setattr("sys.argv", ["choosing.py", "--model", folder, *flags])
+    runpy.run_path(str(ROOT / "benchmarks" / "choosing.py"), run_name="__main__")
+    assert "at random" in capsys.readouterr().out
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_the_offload_benchmark_writes_a_checkpoint_and_steps_on_it(tmp_path, capsys):
     script = runpy.run_path(str(ROOT / "benchmarks" / "offload.py"))

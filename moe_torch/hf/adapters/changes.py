@@ -23,7 +23,7 @@ from moe_torch.hf.wrappers import is_transformers_model, stock_name
 from moe_torch.layers.common import baseline
 from moe_torch.layers.common.init import is_dtensor
 from moe_torch.layers.common.peft_wrappers import base_modules, variants
-from moe_torch.layers.experts.lora import LowRankAdapter
+from moe_torch.layers.experts.adapter import ExpertAdapter
 from moe_torch.layers.experts.mlp import MLPExperts
 from moe_torch.layers.router.policy import BIAS_NAME
 
@@ -56,6 +56,12 @@ def mark(model: nn.Module, *, is_stored: bool, sampled: samples.Samples | None =
 
 def changed_tensors(model: nn.Module) -> dict[str, Tensor]:
     """The base's tensors that train or have changed on this rank, by their names in ``model``."""
+    if baseline.is_pruned(model):
+        raise ValueError(
+            "the model has been pruned, so its adapter would not fit the base that it names; merge "
+            "the adapter, and save the whole model. To train adapters over a pruned model, save "
+            "that first, and load it again"
+        )
     found, merged = {}, tuple(f"{name}." for name in merged_layers(model))
     for key, module, tensor in baseline.changed(model):
         is_frozen = isinstance(module, MLPExperts) and module.storage.is_frozen
@@ -73,7 +79,7 @@ def changed_tensors(model: nn.Module) -> dict[str, Tensor]:
                 f"{stock_name(key)} holds the adapter's update, which loading would add again; "
                 "call unmerge_adapter() first"
             )
-        if not isinstance(module, LowRankAdapter):
+        if not isinstance(module, ExpertAdapter):
             found[key] = tensor
     return found
 

@@ -16,7 +16,7 @@ from moe_torch.hf.adapters.saving import save_peft
 from moe_torch.hf.peft.accelerate import peft_layers
 from moe_torch.hf.wrappers import base_of, is_peft_model, unwrapped
 from moe_torch.layers.common import baseline
-from moe_torch.layers.experts.lora import LowRankAdapter
+from moe_torch.layers.experts.adapter import has_adapters
 from moe_torch.layers.experts.mlp import MLPExperts
 
 _USE_PEFT = (
@@ -43,7 +43,8 @@ def watch_peft() -> None:
 def check_no_peft(model: nn.Module) -> None:
     if isinstance(model, nn.Module) and (is_peft_model(unwrapped(model)) or peft_layers(model)):
         raise ValueError(
-            f"model has PEFT's adapters, and PEFT would miss those of add_lora; {_USE_PEFT}"
+            f"model has PEFT's adapters, and PEFT would miss those of add_lora or train_experts; "
+            f"call its merge_and_unload() first, or {_USE_PEFT}"
         )
 
 
@@ -88,10 +89,11 @@ def _on_registration(module: nn.Module, name: str, child: nn.Module | None) -> N
         if peft_internals.is_tuner_layer(module):
             baseline.settle(child)
     elif peft_internals.takes_over(module, name):
-        if any(isinstance(each, LowRankAdapter) for each in child.modules()):
+        if has_adapters(child):
             raise ValueError(
-                "the model has the adapters of add_lora, which PEFT would freeze and not save; "
-                f"call moe_torch.merge_lora(model) first, or leave add_lora out and {_USE_PEFT}"
+                "the model has the adapters of add_lora or train_experts, which PEFT would freeze "
+                "and not save; call moe_torch.merge_lora(model) first, or leave those out and "
+                f"{_USE_PEFT}"
             )
         if not baseline.is_marked(child):
             changes.mark(child, is_stored=False)

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from moe_torch.hf.adapters import chosen
 from moe_torch.hf.folders import files
 from moe_torch.hf.peft.low_rank import has_swapped_factors
 from moe_torch.hf.wrappers import PREFIX, stock_name
@@ -83,6 +84,8 @@ def read_config(folder: Path) -> dict[str, Any]:
     config = files.read_json(folder / files.ADAPTER_CONFIG)
     if not (isinstance(config, dict) and "peft_type" in config):
         raise ValueError(f"{folder / files.ADAPTER_CONFIG} does not describe an adapter of PEFT")
+    if config["peft_type"] == chosen.KIND:
+        chosen.check_config(config, folder / files.ADAPTER_CONFIG)
     return config
 
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from moe_torch.hf.adapters import changes, layout
-from moe_torch.hf.adapters.guard import watch
+from moe_torch.hf.adapters import changes, chosen, layout
+from moe_torch.hf.adapters.guard import check_no_peft, watch
 from moe_torch.hf.blocks import settings
 from moe_torch.hf.folders import files, publishing
 from moe_torch.hf.peft.accelerate import accelerate_experts, accelerate_where_needed, peft_layers
@@ -22,8 +22,9 @@ from moe_torch.hf.wrappers import (
     stock_name,
     unwrapped,
 )
-from moe_torch.layers.experts.lora import LowRankAdapter, Size, train_only_adapters
-from moe_torch.layers.experts.mlp import MLPExperts, find_experts
+from moe_torch.layers.experts.adapter import train_only_adapters
+from moe_torch.layers.experts.lora import LowRankAdapter, Size
+from moe_torch.layers.experts.mlp import MLPExperts, check_can_choose, find_experts
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -58,6 +59,9 @@ def load_lora(model: Model, path: str | os.PathLike[str]) -> Model:
     inner = unwrapped(model)
     found, path = find_experts(base_of(inner)), Path(path)
     publishing.repair(path)
+    if (config := layout.read_config(path))["peft_type"] == chosen.KIND:
+        _load_chosen(inner, found, path, config)
+        return model
     nested = (
         [path / files.EXPERTS_FOLDER]
         if (path / files.EXPERTS_FOLDER / files.ADAPTER_CONFIG).exists()
@@ -102,6 +106,43 @@ def _read(base: nn.Module, found: Mapping[str, MLPExperts], path: Path) -> _Fold
     return _Folder(path, config, experts, changed, routers, record["roundings"], tensors)
 
 
+@torch.no_grad()
+def _load_chosen(
+    model: nn.Module, found: Mapping[str, MLPExperts], path: Path, config: Mapping[str, Any]
+) -> None:
+    check_no_peft(model)
+    tensors, metadata = files.read_tensors(path / files.ADAPTER_WEIGHTS)
+    loaded, record = chosen.take(found, config, tensors), changes.read_metadata(metadata)
+    settings.check_roundings(model, record["roundings"])
+    changed = changes.take_tensors(model, tensors, record["routers"], ())
+    for key in tensors:
+        raise ValueError(f"the adapter also holds {key}; load it into the model it was trained on")
+    for name, experts in found.items():
+        check_can_choose(name, experts)
+        if experts.adapter is not None and not (
+            name in loaded and loaded[name].fits(experts.adapter)
+        ):
+            raise ValueError(
+                f"{name} has {experts.adapter}, but path={str(path)!r} has another adapter or "
+                "other experts; load into a model without expert adapters"
+            )
+    fresh = {
+        name: each.build(found[name])
+        for name, each in loaded.items()
+        if found[name].adapter is None
+    }
+    watch(model)
+    for name, each in loaded.items():
+        adapter: Any = fresh.get(name, found[name].adapter)
+        for leaf, values in each.tensors.items():
+            adapter.get_parameter(leaf).copy_(values)
+        found[name].adapter = adapter
+    if fresh:
+        train_only_adapters(model)
+    changes.apply(model, changed, record["routers"])
+    settings.restore_roundings(model, record["roundings"])
+
+
 def _kept_by_peft(base: nn.Module) -> tuple[str, ...]:
     """The modules of which PEFT trains a copy, which its file holds under the module's own name."""
     return tuple(
@@ -116,8 +157,8 @@ def _check_ours(model: nn.Module, found: Mapping[str, MLPExperts], folder: _Fold
         sizes = {side: size for side, (size, _, _) in folder.experts.get(name, {}).items()}
         if experts.adapter is not None or experts.storage.sharding is None:
             experts.storage.check_whole(experts, name, "call load_lora before parallelize or FSDP")
-        if experts.adapter is not None and not layout.is_same(
-            getattr(experts.adapter, "sizes", {}), sizes
+        if (own := experts.adapter) is not None and not (
+            own.indices is None and layout.is_same(getattr(own, "sizes", {}), sizes)
         ):
             raise ValueError(
                 f"{name} has {experts.adapter}, but path={str(folder.path)!r} has {sizes}; load "

@@ -12,7 +12,7 @@ from moe_torch.hf.folders.reading import Reader
 from moe_torch.hf.wrappers import stock_name
 from moe_torch.layers.common.init import is_dtensor
 from moe_torch.layers.common.peft_wrappers import base_modules
-from moe_torch.layers.experts.lora import LowRankAdapter
+from moe_torch.layers.experts.adapter import ExpertAdapter
 
 Samples = dict[str, list[float]]  # The first values of some tensors, by the model's names.
 
@@ -26,7 +26,7 @@ def of_model(model: nn.Module) -> Samples:
         stock_name(f"{path}.{name}".lstrip(".")): tensor
         for path, module, _ in base_modules(model)
         for name, tensor in module.named_parameters(recurse=False)
-        if not (isinstance(module, LowRankAdapter) or tensor.is_meta or is_dtensor(tensor))
+        if not (isinstance(module, ExpertAdapter) or tensor.is_meta or is_dtensor(tensor))
         and tensor.is_floating_point()
         and tensor.element_size() > 1
     }

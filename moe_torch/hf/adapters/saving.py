@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from moe_torch import internals
-from moe_torch.hf.adapters import changes, layout
+from moe_torch.hf.adapters import changes, chosen, layout
 from moe_torch.hf.folders import files, publishing
 from moe_torch.hf.wrappers import (
     PREFIX,
@@ -22,7 +22,8 @@ from moe_torch.hf.wrappers import (
 )
 from moe_torch.layers.common.init import is_dtensor
 from moe_torch.layers.common.peft_wrappers import base_modules
-from moe_torch.layers.experts.lora import LowRankAdapter, Size, find_adapters
+from moe_torch.layers.experts.adapter import has_adapters
+from moe_torch.layers.experts.lora import Size, find_adapters
 
 _PICKLED, _CARD = "adapter_model.bin", "README.md"
 # Loading would still read these files of an earlier adapter, which the new one need not have.
@@ -39,10 +40,11 @@ def save_lora(
 
     The folder also holds every other tensor that trains or has changed since the model was loaded,
     such as a router. Under ``torch.distributed`` every rank calls this, and the first one writes.
-    A failure leaves an earlier adapter in ``path`` as it was.
+    A failure leaves an earlier adapter in ``path`` as it was. For chosen experts it holds only
+    those, in a format that ``load_lora``, ``from_pretrained`` and ``merge_adapter`` read.
 
     Args:
-        model: Has adapters from ``add_lora`` or ``load_lora``, or PEFT's.
+        model: Has adapters from ``add_lora``, ``train_experts`` or ``load_lora``, or PEFT's.
         path: The folder, which is made if need be.
         allow_stock_mismatch: Save although PEFT's model would route differently, as it would with
             another ``top_k``. ``load_lora`` and ``from_pretrained`` restore the routing.
@@ -84,7 +86,13 @@ def write_lora(
         with together(group):
             _write_peft(model, path, changed, metadata, writes, options | {"state_dict": state})
         return
-    config, tensors = _as_pefts(model, changed, folded)
+    if chosen.has_chosen(model):
+        config, tensors = chosen.stored(model, lambda tensor: whole(tensor, folded))
+        tensors |= {PREFIX + stock_name(name): tensor for name, tensor in changed.items()}
+    else:
+        config, tensors = _as_pefts(model, changed, folded)
+    config["base_model_name_or_path"] = vars(model).get("name_or_path") or None
+    config["task_type"] = "CAUSAL_LM" if type(model).__name__.endswith("CausalLM") else None
     with together(group):
         if writes:
             _check_folder(path)
@@ -149,6 +157,7 @@ def _as_pefts(
     tensors: dict[str, Tensor] = {}
     sizes: dict[str, Size] = {}
     depths = {}
+    adapter: Any
     for name, (experts, adapter) in find_adapters(model).items():
         pairs = {side: [whole(t, folded) for t in adapter.pair(side)] for side in adapter.sizes}
         factors = {side: (adapter.sizes[side], a, b) for side, (a, b) in pairs.items()}
@@ -159,12 +168,7 @@ def _as_pefts(
         module, _, leaf = stock_name(name).rpartition(".")
         parts = [module, *["base_layer"] * depths.get(module, 0), leaf]
         tensors[PREFIX + ".".join(filter(None, parts))] = tensor
-    config: dict[str, Any] = {
-        "peft_type": "LORA",
-        "target_modules": [],
-        "base_model_name_or_path": vars(model).get("name_or_path") or None,
-        "task_type": "CAUSAL_LM" if type(model).__name__.endswith("CausalLM") else None,
-    }
+    config: dict[str, Any] = {"peft_type": "LORA", "target_modules": []}
     layout.describe(config, sizes)
     return config, tensors
 
@@ -178,7 +182,7 @@ def _write_peft(
     options: dict[str, Any],
 ) -> None:
     base, save = base_of(model), type(model).save_pretrained
-    if any(isinstance(module, LowRankAdapter) for module in model.modules()):
+    if has_adapters(model):
         raise ValueError(
             "the experts have adapters that are not PEFT's, which it would leave out; call "
             "moe_torch.merge_lora(model) first"

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from moe_torch.hf.adapters import layout
+from moe_torch.hf.adapters import chosen, layout
 from moe_torch.hf.folders import files
 from moe_torch.hf.folders.places import Place, Places
 from moe_torch.hf.wrappers import stock_name
@@ -47,16 +47,22 @@ class Change(NamedTuple):
     values: Tensor | None
     updates: list[Update]
     is_copy: bool = False  # PEFT trained the values in a copy, which is tied to nothing.
+    replaced: Mapping[int, Tensor] = {}  # Some experts' own values, with matrices as [out, in].
+
+    @property
+    def is_empty(self) -> bool:
+        return self.values is None and not self.updates and not self.replaced
 
 
 def read_config(folder: Path) -> dict[str, Any]:
     """The config of an adapter that only adds low-rank updates and replaces tensors."""
     config, file = layout.read_config(folder), folder / files.ADAPTER_CONFIG
-    if config["peft_type"] != "LORA":
+    if config["peft_type"] not in ("LORA", chosen.KIND):
         raise ValueError(f"{file} has peft_type={config['peft_type']!r}, not LoRA; {WITH_PEFT}")
-    layout.check_lora(config, folder)
-    for key in (key for key, value in config.items() if value and key not in _KNOWN):
-        raise ValueError(f"{file} has {key}, which is not merged from disk; {WITH_PEFT}")
+    if config["peft_type"] == "LORA":
+        layout.check_lora(config, folder)
+        for key in (key for key, value in config.items() if value and key not in _KNOWN):
+            raise ValueError(f"{file} has {key}, which is not merged from disk; {WITH_PEFT}")
     if not (folder / files.ADAPTER_WEIGHTS).is_file():
         raise ValueError(
             f"{folder} has no {files.ADAPTER_WEIGHTS}, and only safetensors files are read; load "
@@ -78,18 +84,44 @@ class Updates:
         self._experts, self._own = find_experts(model), model.state_dict()
         tensors, _ = files.read_tensors(self._file)
         self._keys: dict[str, list[str]] = {}
+        is_chosen = self._config["peft_type"] == chosen.KIND
+        taken = chosen.take(self._experts, self._config, tensors) if is_chosen else {}
+        # Only the tensors' names stay, as each change is read from a new mapping.
+        self._chosen = {name: (c.numbers, c.sizes, set(c.tensors)) for name, c in taken.items()}
         for key in tensors:
             for name in self._targets(key):
                 self._keys.setdefault(name, []).append(key)
         changes = {n: self._change(n, {k: tensors[k] for k in ks}) for n, ks in self._keys.items()}
-        self.names = [n for n, c in changes.items() if c.updates or c.values is not None]
+        self.names = [name for name, change in changes.items() if not change.is_empty]
         self._check_layers({name for name, change in changes.items() if change.updates})
+        own = (f"{p}.{n}" for p in self._chosen for n, _ in self._experts[p].named_parameters())
+        self.names += [name for name in own if not self.change(name).is_empty]
 
     def change(self, name: str) -> Change:
         """From a new mapping of the file, whose pages leave the process when this is dropped."""
-        if name not in self._keys:
-            return Change(None, [])
-        return self._change(name, files.read_tensors(self._file, self._keys[name])[0])
+        change, (path, _, leaf) = Change(None, []), name.rpartition(".")
+        if name in self._keys:
+            change = self._change(name, files.read_tensors(self._file, self._keys[name])[0])
+        return self._with_chosen(change, path, leaf) if path in self._chosen else change
+
+    def _with_chosen(self, change: Change, path: str, leaf: str) -> Change:
+        numbers, sizes, own = self._chosen[path]
+        sides = dict(zip(self._experts[path].storage.names, SIDES, strict=True))
+        side, is_bias = sides.get(leaf.removesuffix("_bias")), leaf.endswith("_bias")
+
+        def read(part: str) -> Tensor:
+            key = chosen.key_of(path, f"{side}_{part}")
+            return files.read_tensors(self._file, [key])[0][key]
+
+        if f"{side}_{(part := 'bias' if is_bias else 'weight')}" in own:
+            return change._replace(replaced=dict(zip(numbers, read(part), strict=True)))
+        if side in sizes and not is_bias:
+            scale, rows = (
+                sizes[side].alpha / sizes[side].rank,
+                zip(numbers, read("a"), read("b"), strict=True),
+            )
+            return change._replace(updates=[Update(a, b, scale, expert) for expert, a, b in rows])
+        return change
 
     def _targets(self, key: str) -> list[str]:
         """The model's tensors that a key may be for."""

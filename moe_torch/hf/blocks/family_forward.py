@@ -32,10 +32,21 @@ class _NativeSubclass(ConvertedBlock):
         state = self.__getstate__()  # type: ignore[no-untyped-call]
         return _blank, (self._behaviour, self._family.native), state
 
-    def _routed(self, x: Tensor, routing: Routing, is_bounded: bool) -> Tensor:
-        max_rows = self._max_rows if is_bounded else lambda tokens: None
-        y, _ = self._dispatcher(x, routing, self._run_experts, max_rows, None)
-        return y
+    def _routed(
+        self,
+        x: Tensor,
+        routing: Routing,
+        mask: Tensor | None,
+        is_bounded: bool,
+        input_weights: Tensor | None = None,
+    ) -> Tensor:
+        if self._meter is not None:
+            y: Tensor | None = self._meter.measure(self._run_slots, x, routing, mask, input_weights)
+            if y is not None:
+                return y
+        if not is_bounded:
+            return self._run_slots(x, routing)
+        return self._dispatcher(x, routing, self._run_experts, self._max_rows, None)[0]
 
 
 class NativeForwardBlock(_NativeSubclass):
@@ -79,7 +90,9 @@ class InputScalingBlock(_NativeSubclass):
         # Each slot has an input of its own, so it travels as a token.
         rows = (x[:, None] * weights.reshape(len(x), slots, 1).to(x.dtype)).flatten(0, 1)
         indices = indices.reshape(-1, 1)
-        routed = self._routed(rows, Routing((indices >= 0).to(x.dtype), indices), False)
+        real = None if mask is None else mask[..., None].expand_as(weights)
+        routing = Routing((indices >= 0).to(x.dtype), indices)
+        routed = self._routed(rows, routing, real, False, weights)
         y = self._run_shared(x) + routed.view(len(x), slots, x.shape[1]).sum(1)
         count_with(y, weights)
         return y.view(hidden_states.shape) if self.return_gate_logits else y, logits
@@ -118,7 +131,7 @@ class _Call:
         # A capacity bounds the slots of each logit, and a block may merge several into an expert.
         is_bounded = self.logits.shape[-1] == block._stacked.num_experts
         flat = Routing(weights.reshape(shape), indices.reshape(shape))
-        y = block._routed(rows, flat, is_bounded)
+        y = block._routed(rows, flat, self._tokens[1], is_bounded)
         count_with(y, routing.weights)
         return y.view(x.shape).to(x.dtype)
 

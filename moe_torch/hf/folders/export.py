@@ -63,6 +63,7 @@ class Export:
         self._model, self._group, self._source = model, group, source_of(model)
         self._rank, self._original_format = 0 if group is None else group.rank(), original_format
         with together(group):
+            _check_none_chosen(model)
             self._skeleton = skeleton = Skeleton(model, self._source)
             self._writer = Writer(model, skeleton, original_format)
             own = {internals.plain_name(key): value for key, value in state_of(model)}
@@ -254,6 +255,16 @@ class Export:
             model.generation_config.save_pretrained(folder)
         if self._source is not None:
             self._source.copy_tokenizer(folder, path, len(model.get_input_embeddings().weight))
+
+
+def _check_none_chosen(model: Any) -> None:
+    for name, block in converted_blocks(model).items():
+        if (adapter := block._stacked.adapter) is not None and adapter.indices is not None:
+            raise ValueError(
+                f"{name} trains some experts apart from the others, which a model's folder cannot "
+                "hold; call moe_torch.merge_lora(model) first, or moe_torch.hf.save_lora(model, "
+                "path). A Trainer saves them after moe_torch.hf.attach(trainer)"
+            )
 
 
 def _is_like(tensor: Tensor, own: Tensor | None, folded: Mapping[Tensor, int]) -> bool:

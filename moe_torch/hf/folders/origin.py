@@ -26,12 +26,16 @@ class Origin:
         files = Files(snapshot.folder, snapshot.variant)
         self.description = stored_description(snapshot.folder)
         self._reader = Reader(
-            files, skeleton, self.description.settings, None, snapshot.key_mapping
+            files, skeleton, self.description.settings, None, snapshot.key_mapping, snapshot.counts
         )
         self._writer = writer
-        self.is_kept = self.description.settings is not None and all(
-            experts.storage.is_packed == (self._reader.stack(name).scheme is not None)
-            for name, experts in writer.stacks.items()
+        self.is_kept = (
+            self.description.settings is not None
+            and not snapshot.counts
+            and all(
+                experts.storage.is_packed == (self._reader.stack(name).scheme is not None)
+                for name, experts in writer.stacks.items()
+            )
         )
 
     def is_by_expert(self, name: str) -> bool:

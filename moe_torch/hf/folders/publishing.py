@@ -119,3 +119,9 @@ def _move(source: Path, target: Path) -> None:
     """A symbolic link moves itself, so the file behind it is never written."""
     target.parent.mkdir(parents=True, exist_ok=True)
     os.replace(source, target)
+
+
+def check_is_new(path: Path) -> None:
+    """Any file could be another model's, such as a tokenizer's, and would be loaded with ours."""
+    if path.exists() and not (path.is_dir() and all(f.name[0] == "." for f in path.iterdir())):
+        raise ValueError(f"path={os.fspath(path)!r} is not empty; name a new folder")

@@ -64,7 +64,9 @@ class Reader:
         config: Mapping[str, Any] | None,
         quantize: str | None,
         key_mapping: Any = None,
+        counts: Mapping[str, int] | None = None,
     ) -> None:
+        self._counts = counts or {}  # For the layers of which the folder has more experts.
         self.files, self.experts, self._quantize = files, find_experts(model), quantize
         groups, places = (
             published.group_keys(files.entries),
@@ -235,7 +237,8 @@ class Reader:
         self, path: str, experts: MLPExperts, side: str, found: Mapping[str, list[Any]]
     ) -> Stack:
         name, entries = f"{path}.{experts.storage.names[SIDES.index(side)]}", self.files.entries
-        count, (outputs, inputs) = experts.num_experts, matrix_shape(experts, side)
+        count = self._counts.get(path, experts.num_experts)
+        outputs, inputs = matrix_shape(experts, side)
         if name not in found:
             raise ValueError(f"{self.files.folder} has no weights for {name}")
         stored = sorted(found[name], key=lambda pair: (pair[0].expert or 0, pair[0].part))

@@ -43,6 +43,13 @@ class Skeleton:
         self.settings = {}
         for name, block in blocks.items():
             twin = fresh.get(internals.plain_name(name), block)
+            if (count := block._stacked.num_experts) != twin._stacked.num_experts:
+                raise ValueError(
+                    f"{name} has {count} experts, and the config gives it "
+                    f"{twin._stacked.num_experts}, as this family has one count for all layers; "
+                    "prune every layer to the same number, or save with torch.save or "
+                    "moe_torch.distributed.save_checkpoint"
+                )
             settings.check_same_formula(name, block, settings.formula(twin))
             self.settings[name] = settings.differences(block, twin._family.scoring["top_k"])
         self.config.architectures, self._prefixes = [kind.__name__], {}

@@ -1,5 +1,6 @@
 """The folder that a model was loaded from, which holds what the model itself does not."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ class Snapshot(NamedTuple):
     stamps: dict[Path, tuple[int, int]]
     variant: str | None = None
     key_mapping: Any = None
+    counts: Mapping[str, int] = {}  # Its number of experts, in each layer that was since pruned.
 
     @classmethod
     def of(cls, files: Files, variant: str | None = None, key_mapping: Any = None) -> "Snapshot":
@@ -71,6 +73,10 @@ class Source:
                 "moe_torch.distributed.save_checkpoint"
             )
         return found
+
+    def note_pruned(self, counts: Mapping[str, int]) -> None:
+        """Given how many experts some layers had, by the experts' name."""
+        self.snapshots = [s._replace(counts={**counts, **s.counts}) for s in self.snapshots]
 
     def note_export(self, folder: Path) -> None:
         first, *exports = self.snapshots

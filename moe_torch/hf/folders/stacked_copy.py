@@ -4,7 +4,7 @@ import hashlib
 import os
 import pickle
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,25 +53,39 @@ def mapped_layers(
         raise
 
 
+def mapped_again(stacks: Sequence[Tensor | Packed]) -> list[Tensor | Packed]:
+    """These projections, moved to a temporary file."""
+    with tempfile.TemporaryDirectory(prefix="moe-torch-", ignore_cleanup_errors=True) as own:
+        _write(file := Path(own, "experts.pt"), stacks, "set TMPDIR to a folder")
+        return _read(file)
+
+
 def _mapped(
     reader: Reader, path: str, dtype: torch.dtype, home: Path, written: list[Path]
 ) -> list[Tensor | Packed]:
     file = home / f"{path}.pt"
     if not file.exists():
-        partial = file.with_suffix(f".{os.getpid()}.partial")
-        stacks = [take_apart(_apart(stack)) for stack in reader.layer(path, dtype, _CPU)]
-        try:
-            with partial.open("wb") as out:
-                torch.save(stacks, out)
-                os.fsync(out.fileno())
-            partial.replace(file)
-        except (OSError, RuntimeError) as error:
-            raise OSError(
-                f"could not write {file}: {error}; pass an offload_folder with room for the experts"
-            ) from error
-        finally:
-            partial.unlink(missing_ok=True)
+        _write(file, reader.layer(path, dtype, _CPU), "pass an offload_folder")
         written.append(file)
+    return _read(file)
+
+
+def _write(file: Path, stacks: Sequence[Tensor | Packed], way_out: str) -> None:
+    partial = file.with_suffix(f".{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as out:
+            torch.save([take_apart(_apart(stack)) for stack in stacks], out)
+            os.fsync(out.fileno())
+        partial.replace(file)
+    except (OSError, RuntimeError) as error:
+        raise OSError(
+            f"could not write {file}: {error}; {way_out} with room for the experts"
+        ) from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _read(file: Path) -> list[Tensor | Packed]:
     try:
         stacks = torch.load(file, "cpu", weights_only=True, mmap=True)
     except (RuntimeError, OSError, pickle.UnpicklingError) as error:

@@ -39,7 +39,8 @@ def merge_adapter(
     Args:
         base: A folder, or a model's name on the Hub. A quantised one keeps its scheme if an adapter
             leaves its experts alone, and is otherwise expanded.
-        adapter: The same for any LoRA adapter in PEFT's format. None only quantises or expands.
+        adapter: The same for any LoRA adapter in PEFT's format, or one for chosen experts. None
+            only quantises or expands.
         path: A new or empty folder.
         quantize: Pack the experts in a format of ``quantize_experts``. Without it, experts that
             were trained for a format are rounded to it, and stored in the base's dtype.
@@ -66,7 +67,7 @@ def merge_adapter(
     checks.check_option("allow_other_base", allow_other_base, (True, False))
     most_bytes = convert_file_size_to_int(max_shard_size)
     publishing.repair(path := Path(path))
-    _check_is_new(path)
+    publishing.check_is_new(path)
     inputs = Inputs(base, adapter, kwargs)
     opened, model = inputs.opened, inputs.opened.skeleton
     is_given = (kwargs.get("dtype") or kwargs.get("torch_dtype")) not in (None, "auto")
@@ -89,7 +90,7 @@ def merge_adapter(
     total = sum(math.prod(entry.shape) for entry in opened.reader.files.entries.values())
     progress = {"desc": "Merging", "total": total, "unit": "weight", "unit_scale": True}
     with publishing.staging(path) as folder, logging.tqdm(**progress) as bar:
-        _check_is_new(path)  # Another process may have held the lock.
+        publishing.check_is_new(path)  # Another process may have held the lock.
         shards = Shards(folder, 0, most_bytes)
         steps = others.write(shards, skeleton, experts.keeps_scheme), experts.write(shards, writer)
         for count in chain(*steps):
@@ -105,12 +106,6 @@ def merge_adapter(
         _copy_small_files(inputs, folder)
         publishing.publish(folder, ())
         bar.update(total)  # This is what the folder leaves out, such as scales for activations.
-
-
-def _check_is_new(path: Path) -> None:
-    """Any file could be another model's, such as a tokenizer's, and would be loaded with ours."""
-    if path.exists() and not (path.is_dir() and all(f.name[0] == "." for f in path.iterdir())):
-        raise ValueError(f"path={os.fspath(path)!r} is not empty; name a new folder")
 
 
 def _copy_small_files(inputs: Inputs, folder: Path) -> None:

@@ -132,6 +132,8 @@ class Experts:
                 out.copy_(found.unpack(row, dtype, self._scratch))
         else:
             dense = found
+        for number in change.replaced.keys() & numbers:
+            dense[number - numbers.start] = change.replaced[number]
         for a, b, scale, expert, rows in change.updates:
             if expert is None:
                 for out, *factors in zip(dense, a[span], b[span], strict=True):

@@ -60,7 +60,7 @@ class Inputs:
         self.names = {name for each in self._updates for name in each.names}
         if self.folder is None:  # An adapter's folder holds the base's own adapters too.
             stacks = (stack.name for stack in self.opened.reader.stacks)
-            self.names = {name for name in stacks if self.change(name).updates}
+            self.names = {name for name in stacks if not self.change(name).is_empty}
 
     def change(self, name: str) -> Change:
         if self.folder is None:

@@ -122,8 +122,7 @@ class Others:
         return name not in self._stored and self._partners[name] in self._stored
 
     def _is_touched(self, name: str) -> bool:
-        change = self._change(name)
-        return change.values is not None or bool(change.updates)
+        return not self._change(name).is_empty
 
     def _is_quantized(self, name: str) -> bool:
         keys = self._reader.others.get(self._base(name) or "")
@@ -150,13 +149,17 @@ class Others:
             dtype = self._dtype or DTYPES.get(reader.files.entries[key].dtype, like.dtype)
         scratch = Scratch(torch.device("cpu"))
         for rows in _cuts(like.shape):
-            values, updates, _ = self._change(name)
+            values, updates, _, replaced = self._change(name)
             if values is None:
                 values = reader.files.read([key])[key] if whole is None else whole
             elif name in self._buffers:  # A bias that was balanced is in fp32.
                 dtype = torch.promote_types(dtype, values.dtype)
             values = values[rows]
             out = torch.empty_like(values, dtype=dtype).copy_(values)
+            for expert in (
+                e for e in replaced if isinstance(rows, slice) and rows.start <= e < rows.stop
+            ):
+                out[expert - rows.start] = replaced[expert]  # type: ignore[union-attr]
             for a, b, scale, *_ in updates:
                 values = merged(values, a, b[rows], scale, out, scratch)
             yield out if name in self._buffers else checked(name, out)

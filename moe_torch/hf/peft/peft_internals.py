@@ -235,6 +235,15 @@ def active_factors(layer: Any, side: str) -> list[Factors]:
     return [ParamWrapper._factors(layer, side, name) for name in names]
 
 
+def expert_factors(layer: Any) -> list[tuple[nn.Module, int]]:
+    """A wrapper's linear layers, each with the dimension of its weight that counts experts.
+
+    In A the expert is the slower part of that index, and in B the faster.
+    """
+    try_factors()
+    return [(m, dim) for dim, ms in enumerate((layer.lora_A, layer.lora_B)) for m in ms.values()]
+
+
 def merged_copy(layer: Any, memo: dict[int, Any]) -> nn.Module:
     """A plain module that computes what a wrapper does. ``memo`` is as in ``deepcopy``."""
     own: Any = copy.deepcopy(layer, memo)

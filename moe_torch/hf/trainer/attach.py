@@ -17,7 +17,7 @@ from moe_torch.hf.trainer import engine, parallel, private_api, reference
 from moe_torch.hf.trainer.checkpoints import Checkpoints
 from moe_torch.hf.trainer.parallel import is_parallel
 from moe_torch.hf.wrappers import has_peft_adapter
-from moe_torch.layers.experts.lora import LowRankAdapter
+from moe_torch.layers.experts.adapter import ExpertAdapter
 from moe_torch.training.aux_loss import with_aux_loss
 from moe_torch.training.bias import update_bias
 from moe_torch.training.gates import find_biases, find_gates, find_rules, has_routers
@@ -177,9 +177,9 @@ def _check(trainer: Any) -> None:
             "replace_moe_layer, or set config.output_router_logits = False"
         )
     reference.check(trainer)
-    adapters = [m for m in model.modules() if isinstance(m, LowRankAdapter)]
+    adapters = [m for m in model.modules() if isinstance(m, ExpertAdapter)]
     if not all(any(p.requires_grad for p in adapter.parameters()) for adapter in adapters):
         raise ValueError(
-            "the experts' adapters are frozen; call add_lora again with their size to train them, "
-            "or merge_lora(model)"
+            "the experts' adapters are frozen; to train them call add_lora or train_experts again "
+            "as before, or else merge_lora(model)"
         )

@@ -27,11 +27,11 @@ from moe_torch.hf.wrappers import (
     is_peft_model,
     is_transformers_model,
 )
-from moe_torch.layers.experts.lora import LowRankAdapter
+from moe_torch.layers.experts.adapter import has_adapters
 from moe_torch.layers.router.policy import BIAS_NAME
 from moe_torch.training.gates import find_biases, has_routers
 
-_STATE = "moe_torch.safetensors"
+_STATE, _CHOSEN = "moe_torch.safetensors", ".adapter.indices"
 
 
 class Checkpoints:
@@ -115,6 +115,8 @@ class Checkpoints:
         stored = files.read_tensors(file)[0] if file.exists() else {}
         for key in sorted(state.keys() | stored.keys()):
             ours, theirs = (tuple(d[key].shape) if key in d else "absent" for d in (state, stored))
+            if ours == theirs and key.endswith(_CHOSEN):
+                ours, theirs = tuple(state[key].tolist()), tuple(stored[key].tolist())
             if ours != theirs:
                 raise ValueError(
                     f"{key} is {ours} in the model but {theirs} in {file}; resume with the "
@@ -187,8 +189,9 @@ def _group(model: nn.Module) -> Any:
 
 def _has_adapters(model: nn.Module) -> bool:
     """A plain module is saved whole, adapters included, as the trainer does by itself."""
-    adapted = any(isinstance(module, LowRankAdapter) for module in model.modules())
-    return has_peft_adapter(model) or (adapted and hasattr(type(model), "save_pretrained"))
+    return has_peft_adapter(model) or (
+        has_adapters(model) and hasattr(type(model), "save_pretrained")
+    )
 
 
 def _resumes_alone(model: nn.Module) -> bool:
@@ -205,4 +208,6 @@ def _own_state(model: nn.Module) -> dict[str, Tensor]:
     """What changes in training, and the trainer's own loading would miss."""
     if not _resumes_alone(model):
         return _biases(model)
-    return {**_biases(model), **{n: p for n, p in model.named_parameters() if p.requires_grad}}
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    chosen = {name: t for name, t in model.named_buffers() if name.endswith(_CHOSEN)}
+    return {**_biases(model), **trained, **chosen}

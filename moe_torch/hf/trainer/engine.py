@@ -75,7 +75,7 @@ def _unknown_to_trl(model: nn.Module) -> str | None:
     """What TRL's own sending of the parameters would get wrong."""
     for module in model.modules():
         if isinstance(module, MLPExperts) and module.adapter is not None:
-            return "the adapters of add_lora"
+            return "the adapters of add_lora or train_experts"
         if isinstance(module, MLPExperts) and module.storage.is_frozen:
             return "packed or offloaded experts"
         if isinstance(module, MLPExperts) and (module.storage.sharding or module.storage.rounding):

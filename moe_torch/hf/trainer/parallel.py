@@ -20,7 +20,7 @@ from moe_torch.distributed.mesh.sync import reshard
 from moe_torch.hf.trainer import private_api
 from moe_torch.hf.wrappers import has_peft_adapter
 from moe_torch.layers.common.init import is_dtensor
-from moe_torch.layers.experts.lora import LowRankAdapter
+from moe_torch.layers.experts.adapter import has_adapters
 
 FOLDER = "moe_torch_checkpoint"  # It lies in each of the trainer's checkpoints.
 
@@ -162,7 +162,7 @@ def _load(trainer: Any, folder: str, optimizer: Any) -> dict[str, Any]:
 
 
 def _is_adapted(model: nn.Module) -> bool:
-    return has_peft_adapter(model) or any(isinstance(m, LowRankAdapter) for m in model.modules())
+    return has_peft_adapter(model) or has_adapters(model)
 
 
 def _groups(trainer: Any) -> list[list[str]]:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch import nn
+
 from moe_torch.hf.blocks import settings
 from moe_torch.hf.blocks.block import converted_blocks
 from moe_torch.hf.convert import replace_moe_layer
@@ -9,7 +11,8 @@ from moe_torch.hf.trainer import private_api
 from moe_torch.hf.trainer.parallel import is_parallel
 from moe_torch.hf.wrappers import base_of, stock_name
 from moe_torch.layers.common.peft_wrappers import base_modules
-from moe_torch.layers.experts.lora import LowRankAdapter
+from moe_torch.layers.experts.copies import ExpertCopies
+from moe_torch.layers.experts.lora import find_adapters
 from moe_torch.layers.experts.mlp import MLPExperts, find_experts
 from moe_torch.layers.experts.weights import hold
 from moe_torch.ops.offload import Prefetcher
@@ -42,10 +45,8 @@ def match_experts(trainer: Any) -> None:
         return
     if vars(reference).get("name_or_path") != vars(base_of(model)).get("name_or_path"):
         return  # The user has chosen another model.
-    adapters = (m for m in model.modules() if isinstance(m, LowRankAdapter))
     is_used = vars(trainer.args).get("precompute_ref_log_probs")
-    is_tuned = any(adapter.pair(side)[1].any() for adapter in adapters for side in adapter.sizes)
-    if is_used or (is_packed and (is_tuned or is_parallel(model))):
+    if is_used or (is_packed and (is_parallel(model) or _is_tuned(model))):
         raise ValueError(
             "the trainer's reference model has dense experts, and the policy packed or rounded "
             "ones. Pass ref_model=, loaded as the policy was; or call replace_moe_layer, "
@@ -57,3 +58,13 @@ def match_experts(trainer: Any) -> None:
         if ours.storage.is_packed:  # The two then share the memory.
             stacks = [ours.storage.weight(ours, name) for name in ours.storage.names]
             hold(theirs, stacks, path, prefetcher=prefetcher if ours.storage.is_offloaded else None)
+
+
+def _is_tuned(model: nn.Module) -> bool:
+    """Whether our adapters change what the model computes."""
+    return any(
+        adapter.differs_from(experts)
+        if isinstance(adapter, ExpertCopies)
+        else any(factors.b.any() for factors in adapter())
+        for experts, adapter in find_adapters(model).values()
+    )

@@ -17,6 +17,7 @@ from moe_torch.layers.common.peft_wrappers import base_modules
 # A parameter with this attribute lies in a file, all of which a checksum would read.
 IS_MAPPED = "_moe_torch_is_mapped"
 _MARKS, _VERSION, _REPACKED = "_moe_torch_marks", "_moe_torch_version", "_moe_torch_repacked"
+_PRUNED = "_moe_torch_pruned"
 _ROW_BYTES, _PIECE = 2**15, 2**22
 
 
@@ -35,6 +36,7 @@ def mark(model: nn.Module) -> None:
     for _, module, _ in base_modules(model):
         vars(module)[_MARKS] = {name: _mark(t) for name, t in saved_tensors(module).items()}
         vars(module).pop(_REPACKED, None)
+        vars(module).pop(_PRUNED, None)
 
 
 def forget(model: nn.Module, key: str) -> None:
@@ -83,6 +85,15 @@ def suspend_for_packing(experts: nn.Module) -> Callable[[], None]:
 def note_packed(experts: nn.Module) -> None:
     """Note that these experts are no longer in the form that the base stores them in."""
     vars(experts)[_REPACKED] = True
+
+
+def note_pruned(experts: nn.Module) -> None:
+    vars(experts)[_PRUNED] = True
+
+
+def is_pruned(model: nn.Module) -> bool:
+    """Whether it lacks experts that the base has."""
+    return any(_PRUNED in vars(module) for module in model.modules())
 
 
 def settle(wrapped: nn.Module) -> None:

@@ -1,7 +1,7 @@
 """How an adapter hands its low-rank factors to the experts."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -25,12 +25,6 @@ class Factors(NamedTuple):
         return Factors(
             side, part_of(f"adapter.{side}_a", a), part_of(f"adapter.{side}_b", b), scale
         )
-
-
-class Adapter(Protocol):
-    """A module that supplies factors, which it holds as ``<side>_a`` and ``<side>_b``."""
-
-    def __call__(self) -> Sequence[Factors]: ...
 
 
 def adapted(

@@ -1,7 +1,7 @@
 """Low-rank adapters on the experts."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from moe_core import checks
 from moe_torch.layers.common.init import checked_factory, initialize
+from moe_torch.layers.experts.adapter import ExpertAdapter, train_only_adapters
 from moe_torch.layers.experts.factors import SIDES, Factors
 from moe_torch.layers.experts.mlp import MLPExperts, find_experts
 from moe_torch.layers.experts.weights import matrix_shape
@@ -19,25 +20,31 @@ class Size(NamedTuple):
     alpha: float
 
 
-class LowRankAdapter(nn.Module):
+class LowRankAdapter(ExpertAdapter):
     """Adds ``alpha / rank * B[e] @ A[e]`` to the projections, without forming that product.
 
     The parameters are ``in_a[E, r, H]``, ``in_b[E, 2I or I, r]``, ``out_a[E, r, I]`` and
     ``out_b[E, H, r]``, however the experts store their own. A side with no size has None.
+    With ``numbers`` they have rows only for those experts.
     """
 
     def __init__(
-        self, experts: MLPExperts, sizes: Mapping[str, Size], dtype: torch.dtype | None = None
+        self,
+        experts: MLPExperts,
+        sizes: Mapping[str, Size],
+        dtype: torch.dtype | None = None,
+        numbers: Sequence[int] | None = None,
     ) -> None:
-        super().__init__()
-        self.sizes = dict(sizes)
         weight = experts.storage.dense_like(experts)
+        super().__init__(numbers, weight.device)
+        self.sizes, self.num_experts = dict(sizes), experts.num_experts
+        count = experts.num_experts if numbers is None else len(numbers)
         factory = checked_factory(weight.device, dtype or checks.wide_dtype(weight.dtype))
         for side in SIDES:
             outputs, inputs = matrix_shape(experts, side)
             rank = sizes[side].rank if side in sizes else 0
             for factor, shape in (("a", (rank, inputs)), ("b", (outputs, rank))):
-                values = torch.empty(experts.num_experts, *shape, **factory)
+                values = torch.empty(count, *shape, **factory)
                 self.register_parameter(f"{side}_{factor}", nn.Parameter(values) if rank else None)
         self.train(experts.training)
 
@@ -51,11 +58,20 @@ class LowRankAdapter(nn.Module):
         return getattr(self, f"{side}_a"), getattr(self, f"{side}_b")
 
     def forward(self) -> list[Factors]:
-        """It is a call so that offloading hooks can bring the parameters."""
-        return [Factors(side, *self.pair(side), s.alpha / s.rank) for side, s in self.sizes.items()]
+        found = [
+            Factors(side, *self.pair(side), s.alpha / s.rank) for side, s in self.sizes.items()
+        ]
+        if (indices := self.indices) is None:
+            return found
+
+        def padded(_: str, rows: Tensor) -> Tensor:
+            return rows.new_zeros(self.num_experts, *rows.shape[1:]).index_copy(0, indices, rows)
+
+        return [factors.cut(padded) for factors in found]
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{side}: rank={r}, alpha={a}" for side, (r, a) in self.sizes.items())
+        parts = [f"{side}: rank={r}, alpha={a}" for side, (r, a) in self.sizes.items()]
+        return ", ".join(parts + ([] if self.indices is None else [f"experts={len(self.indices)}"]))
 
 
 def add_adapters(model: nn.Module, size: Size, dtype: torch.dtype | None) -> None:
@@ -66,7 +82,9 @@ def add_adapters(model: nn.Module, size: Size, dtype: torch.dtype | None) -> Non
         if experts.adapter is None:
             if experts.storage.sharding is None:
                 experts.storage.check_whole(experts, name, "call add_lora before FSDP")
-        elif getattr(experts.adapter, "sizes", None) != sizes:
+        elif (
+            getattr(experts.adapter, "sizes", None) != sizes or experts.adapter.indices is not None
+        ):
             raise ValueError(
                 f"{name or 'model'} already has {experts.adapter}, but got rank={rank} and "
                 f"alpha={alpha}; call merge_lora(model) first"
@@ -81,14 +99,7 @@ def add_adapters(model: nn.Module, size: Size, dtype: torch.dtype | None) -> Non
     train_only_adapters(model)
 
 
-def find_adapters(model: nn.Module) -> dict[str, tuple[MLPExperts, LowRankAdapter]]:
+def find_adapters(model: nn.Module) -> dict[str, tuple[MLPExperts, ExpertAdapter]]:
     """The experts that have an adapter, with it, by their name."""
     found = find_experts(model).items()
-    return {name: (e, e.adapter) for name, e in found if isinstance(e.adapter, LowRankAdapter)}
-
-
-def train_only_adapters(model: nn.Module) -> None:
-    """Unfreeze our adapters, and freeze the rest."""
-    ours = {p for m in model.modules() if isinstance(m, LowRankAdapter) for p in m.parameters()}
-    for parameter in model.parameters():
-        parameter.requires_grad_(parameter in ours)
+    return {name: (e, e.adapter) for name, e in found if e.adapter is not None}

@@ -13,8 +13,9 @@ from moe_torch.formats.elements import Matrix
 from moe_torch.formats.packed import Packed
 from moe_torch.formats.scratch import Scratch
 from moe_torch.formats.updates import merged
+from moe_torch.layers.experts.adapter import ExpertAdapter
 from moe_torch.layers.experts.factors import SIDES
-from moe_torch.layers.experts.lora import LowRankAdapter, find_adapters
+from moe_torch.layers.experts.lora import find_adapters
 from moe_torch.layers.experts.mlp import MLPExperts
 from moe_torch.layers.experts.quantize import EXPANDED, expand
 from moe_torch.layers.experts.weights import hold
@@ -25,6 +26,8 @@ Model = TypeVar("Model", bound=nn.Module)
 # Requantising is refused when its error is more than this share of the update's squared norm.
 _MOST_LOST = 0.5
 
+Replaced = Mapping[int, Tensor]  # The matrices that take some experts' place, by their numbers.
+
 
 @torch.no_grad()
 def merge_lora(model: Model, *, requantize: bool = False) -> Model:
@@ -33,7 +36,8 @@ def merge_lora(model: Model, *, requantize: bool = False) -> Model:
     The weights stay frozen.
 
     Args:
-        model: Has adapters from ``add_lora`` or ``load_lora``.
+        model: Has adapters from ``add_lora`` or ``load_lora``, or the copies that
+            ``train_experts`` makes.
         requantize: Packed experts become dense, with a warning, as only then is the function the
             same. True rounds each merged expert again, with its old scales unless new ones fit it
             better.
@@ -51,8 +55,8 @@ def merge_lora(model: Model, *, requantize: bool = False) -> Model:
     adapted = find_adapters(model)
     if not adapted:
         raise ValueError(
-            f"model ({type(model).__name__}) has no expert adapters from add_lora; to merge "
-            "PEFT's, call its merge_and_unload()"
+            f"model ({type(model).__name__}) has no expert adapters from add_lora or "
+            "train_experts; to merge PEFT's, call its merge_and_unload()"
         )
     holders = Counter(_place(p) for m in model.modules() for p in m.parameters(recurse=False))
     for name, (experts, adapter) in adapted.items():
@@ -69,14 +73,19 @@ def merge_lora(model: Model, *, requantize: bool = False) -> Model:
         rescales = _choose_scales(small)
     elif small:
         warnings.warn(EXPANDED, stacklevel=3)
-    for name, (experts, _) in adapted.items():
+    for name, (experts, adapter) in adapted.items():
         if requantize and experts.storage.is_packed:
-            pairs = zip(experts.storage.projections(experts), rescales[name], strict=True)
-            hold(experts, [_packed_again(p, rescale) for p, rescale in pairs], name)
+            triples = zip(_sides(experts), rescales[name], strict=True)
+            hold(experts, [_packed_again(*side, rescale) for side, rescale in triples], name)
         else:
             expand(experts)
-            for p in experts.storage.projections(experts):
+            for p, replaced in _sides(experts):
                 add_update(p)
+                for expert, weight in replaced.items():
+                    p.data[expert] = weight  # type: ignore[index]
+        for side, leaf in zip(SIDES, experts.storage.names, strict=True):
+            if (copies := adapter.copies(side)) is not None and copies.bias is not None:
+                getattr(experts, f"{leaf}_bias")[adapter.indices] = copies.bias
         del experts.adapter
         experts.adapter = None
     return model
@@ -90,20 +99,27 @@ def add_update(p: Projection) -> None:
             merged(weight, a, b, p.lora_scale, weight, scratch)
 
 
+def _sides(experts: MLPExperts) -> Iterator[tuple[Projection, Replaced]]:
+    adapter: Any = experts.adapter
+    for side, p in zip(SIDES, experts.storage.projections(experts), strict=True):
+        copies = adapter.copies(side)
+        yield p, {} if copies is None else dict(zip(adapter.numbers, copies.data, strict=True))
+
+
 def _choose_scales(found: Mapping[str, MLPExperts]) -> dict[str, list[bool]]:
     """For each projection, whether new scales fit it better. Raises if the update would be lost."""
     rescales: dict[str, list[bool]] = {name: [] for name in found}
     update = lost = 0.0
     for name, experts in found.items():
-        for p in experts.storage.projections(experts):
+        for p, replaced in _sides(experts):
             errors = {False: 0.0}
-            if isinstance(stack := p.data, Packed) and p.lora_a is not None:
+            if isinstance(stack := p.data, Packed) and (replaced or p.lora_a is not None):
                 scratch = Scratch(stack.values.device)
                 errors |= {True: 0.0} if packed.fits(stack.shape, stack.format) else {}
-                for expert, (before, after) in enumerate(_weights(stack, p)):
+                for expert, (before, after) in enumerate(_weights(stack, p, replaced)):
                     update += float((after - before).square().sum())
                     for rescale in errors:
-                        matrix = _rounded(after, stack, expert, rescale)
+                        matrix = _rounded(before, after, stack, expert, rescale)
                         result = packed.unpack(matrix, stack.format, torch.float32, scratch)
                         errors[rescale] += float((result - after).square().sum())
             rescales[name].append(min(errors, key=errors.__getitem__))
@@ -117,41 +133,47 @@ def _choose_scales(found: Mapping[str, MLPExperts]) -> dict[str, list[bool]]:
     return rescales
 
 
-def _weights(stack: Packed, p: Projection) -> Iterator[tuple[Tensor, Tensor]]:
+def _weights(stack: Packed, p: Projection, replaced: Replaced) -> Iterator[tuple[Tensor, Tensor]]:
     """Each expert's matrix in fp32, without its update and with it."""
     scratch = Scratch(stack.values.device)
     for expert in range(stack.shape[0]):
         weight = stack.unpack(expert, torch.float32, scratch)
-        a, b = (factor[expert] for factor in (p.lora_a, p.lora_b) if factor is not None)
+        if p.lora_a is None or p.lora_b is None:
+            yield weight, replaced.get(expert, weight).float()
+            continue
+        a, b = p.lora_a[expert], p.lora_b[expert]
         yield weight, merged(weight, a, b, p.lora_scale, torch.empty_like(weight), scratch)
 
 
-def _rounded(weight: Tensor, stack: Packed, expert: int, rescale: bool) -> Matrix:
-    if rescale:
-        return packed.pack(weight, stack.format)
-    return packed.pack_onto(weight, stack.matrix(expert), stack.format)
-
-
-def _packed_again(p: Projection, rescale: bool) -> Tensor | Packed:
-    stack: Any = p.data
-    if not isinstance(stack, Packed) or p.lora_a is None:
-        return stack  # type: ignore[no-any-return]
-    matrices = (
-        _rounded(after, stack, e, rescale)
-        if rescale or not torch.equal(before, after)
-        else stack.matrix(e)
-        for e, (before, after) in enumerate(_weights(stack, p))
+def _rounded(before: Tensor, after: Tensor, stack: Packed, expert: int, rescale: bool) -> Matrix:
+    old = stack.matrix(expert)
+    new = (
+        packed.pack(after, stack.format) if rescale else packed.pack_onto(after, old, stack.format)
     )
+    # An expert that has not changed keeps its bytes, unless new scales have another layout.
+    return old if _form(new) == _form(old) and torch.equal(before, after) else new
+
+
+def _packed_again(p: Projection, replaced: Replaced, rescale: bool) -> Tensor | Packed:
+    stack: Any = p.data
+    if not isinstance(stack, Packed) or (p.lora_a is None and not replaced):
+        return stack  # type: ignore[no-any-return]
+    weights = enumerate(_weights(stack, p, replaced))
+    matrices = (_rounded(before, after, stack, e, rescale) for e, (before, after) in weights)
     return packed.stack(matrices, stack.shape[0], stack.format)
 
 
-def _check_finite(path: str, adapter: LowRankAdapter) -> None:
+def _form(matrix: Matrix) -> list[Any]:
+    return [None if tensor is None else (tensor.shape, tensor.dtype) for tensor in matrix]
+
+
+def _check_finite(path: str, adapter: ExpertAdapter) -> None:
     for name, factor in adapter.named_parameters(f"{path}.adapter".lstrip(".")):
         packed.check_finite(name, factor)
 
 
 def _merge_obstacle(
-    experts: MLPExperts, adapter: LowRankAdapter, holders: Counter[int]
+    experts: MLPExperts, adapter: ExpertAdapter, holders: Counter[int]
 ) -> str | None:
     """Why writing to the weights would not change what the experts, and only they, compute."""
     if experts.storage.is_packed:  # New weights take their place.
@@ -161,7 +183,7 @@ def _merge_obstacle(
     for name in (
         name
         for name, side in zip(experts.storage.names, SIDES, strict=True)
-        if side in adapter.sizes
+        if side in getattr(adapter, "sizes", SIDES)
     ):
         weight = stored.get(name)
         if type(weight) is not nn.Parameter or weight.element_size() < 2:

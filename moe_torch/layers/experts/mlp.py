@@ -1,6 +1,7 @@
 """``MLPExperts``: the stacked weights of all experts, run through ``run_experts``."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,8 @@ from moe_torch.layers.common.init import (
     weight_std,
 )
 from moe_torch.layers.common.protocols import Loans
-from moe_torch.layers.experts.factors import Adapter, Factors
+from moe_torch.layers.experts.adapter import ExpertAdapter
+from moe_torch.layers.experts.factors import SIDES, Factors
 from moe_torch.layers.experts.recompute import Recompute
 from moe_torch.layers.experts.weights import Storage
 from moe_torch.ops.activations import Activation
@@ -26,6 +28,9 @@ from moe_torch.ops.spec import Spec
 
 # These are the arguments of check_settings, in its order.
 _SETTINGS = ("activation", "gated", "interleaved", "dropout", "backend")
+CHOSEN_ON_RANKS = (
+    "chosen experts train without parallelize: choose them first, and then call ddp or fsdp"
+)
 
 
 class MLPExperts(internals.CastAwareModule):
@@ -53,7 +58,7 @@ class MLPExperts(internals.CastAwareModule):
         torch.Size([5, 16])
     """
 
-    adapter: Adapter | None
+    adapter: ExpertAdapter | None
     storage: Storage
     """@private"""
     _epilogue: Callable[[Tensor, Tensor], Tensor] | None = None  # A converted family's own norm.
@@ -141,7 +146,7 @@ class MLPExperts(internals.CastAwareModule):
         _loans: Loans | None = None,
     ) -> Tensor:
         """Run ``x[..., H]`` through the experts that ``routing`` names, in local numbers."""
-        storage, recompute = self.storage, self._recompute
+        storage, recompute, adapter = self.storage, self._recompute, self.adapter
         up, down = storage.projections(self, _lora)
         offloaded = storage.prefetcher is not None
         check_projections(x, up, down, self.gated, storage.names, offloaded)
@@ -165,7 +170,9 @@ class MLPExperts(internals.CastAwareModule):
             storage.precision == "fp8",
             offloaded,
         )
-        if _loans is None:
+        if adapter is not None and adapter.indices is not None:
+            y = self._run_chosen(x, routing, (up, down), spec, max_rows, adapter)
+        elif _loans is None:
             y = run_experts(x, routing, up, down, spec, max_rows)
         else:
             y = _loans.run(x, routing, up, down, spec, max_rows)
@@ -223,6 +230,41 @@ class MLPExperts(internals.CastAwareModule):
             raise ValueError(mixed_precision_refusal(self.storage.rounding))
         super().__setattr__(name, value)
 
+    def _run_chosen(
+        self,
+        x: Tensor,
+        routing: Routing,
+        pair: Sequence[Projection],
+        spec: Spec,
+        max_rows: int | None,
+        adapter: ExpertAdapter,
+    ) -> Tensor:
+        """The other experts get a pass of their own, whose backward has no weight to train."""
+        is_chosen, rows = adapter.split(routing)
+        weights, indices, format = routing[0], routing[1].long(), self.storage.rounding
+        up, down = (p.without_lora() for p in pair)
+        others = Routing(weights, indices.masked_fill(is_chosen, -1))
+        y = run_experts(x, others, up, down, spec, max_rows)
+        if copies := [p for side in SIDES if (p := adapter.copies(side)) is not None]:
+            check_projections(
+                x, copies[0], copies[1], self.gated, ("adapter.in_weight", "adapter.out_weight")
+            )
+            pair, indices = copies if format is None else [p.rounded(format) for p in copies], rows
+            epilogue = spec.epilogue and partial(self._epilogue_of_copies, adapter.indices)
+            spec = spec._replace(epilogue=epilogue, offloaded=False)
+        # Where the filled slots cannot be counted, each pass would save rows for all of them.
+        if torch.compiler.is_compiling() or not x.is_cpu:
+            spec = spec._replace(recompute=True)
+        chosen = Routing(weights, indices.masked_fill(~is_chosen, -1))
+        return y + run_experts(x, chosen, pair[0], pair[1], spec, max_rows)
+
+    def _epilogue_of_copies(self, indices: Any, rows: Tensor, counts: Tensor) -> Tensor:
+        epilogue: Any = self._epilogue
+        y: Tensor = epilogue(
+            rows, counts.new_zeros(self.num_experts).index_copy(0, indices, counts)
+        )
+        return y
+
     def _check_factors(self, *projections: Projection) -> None:
         factors = (p.lora_a for p in projections if p.lora_a is not None)
         if any(a.element_size() < 4 for a in factors) and internals.is_fsdp_managed(self):
@@ -246,6 +288,16 @@ def mixed_precision_refusal(format: str | None) -> str:
         "hands it narrower copies; leave param_dtype out, keep adapters in float32, and use "
         "torch.autocast"
     )
+
+
+def check_can_choose(name: str, experts: MLPExperts) -> None:
+    """Require experts of which some can get an adapter, or a copy."""
+    experts.storage.check_whole(experts, name, CHOSEN_ON_RANKS)
+    if any(parameter.is_meta for parameter in experts.parameters()):
+        raise ValueError(
+            f"{name or 'model'} is on the meta device or offloaded by a device map; load it first, "
+            "with offload=True if it is too large"
+        )
 
 
 def _before_loading(experts: MLPExperts, state: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -126,6 +126,8 @@ class Storage:
             for key in self.keys(name):
                 dims[key] = (inputs, outputs) if experts.transposed else (outputs, inputs)
             dims[f"{name}_bias"] = (outputs,)
+            dims[f"adapter.{side}_weight"] = outputs, inputs
+            dims[f"adapter.{side}_bias"] = (outputs,)
             dims[f"adapter.{side}_a"] = Dim.RANK, inputs
             dims[f"adapter.{side}_b"] = outputs, Dim.RANK
         return {name: (Dim.EXPERTS, *rest) for name, rest in dims.items()}

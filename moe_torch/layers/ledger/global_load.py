@@ -48,6 +48,9 @@ class StepCounts:
         self.counts, self._number, self._nonzero = (tensor.to(device) for tensor in state)
 
     def renumber(self, old_of_new: Tensor) -> None:
+        if len(old_of_new) < len(self.counts):
+            self.counts, self._weight = self.counts[old_of_new], None
+            return
         self.counts.copy_(self.counts[old_of_new])
         if self._weight is not None and len(self._weight) == len(old_of_new):
             self._weight.copy_(self._weight[old_of_new.to(self._weight.device)])

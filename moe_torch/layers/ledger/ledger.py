@@ -98,9 +98,12 @@ class Ledger(internals.CastAwareModule):
             self._step.gate = weakref.ref(gate)
 
     def renumber(self, old_of_new: Tensor) -> None:
-        """Follow a permutation of the experts."""
+        """Follow a permutation of the experts, or the removal of some."""
         order = old_of_new.to(self.counts.device)
-        self.counts.copy_(self.counts[:, order])
+        if len(order) == self.counts.shape[1]:
+            self.counts.copy_(self.counts[:, order])
+        else:
+            self.counts = self.counts[:, order]
         if self.histogram is not None:
             self.histogram = self.histogram[order.to(self.histogram.device)]
         self._step.renumber(order)

@@ -24,7 +24,7 @@ from triton.runtime.cache import get_cache_manager
 from triton.runtime.errors import OutOfResources
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from moe_torch.ops.graphs import is_capturing
+from moe_torch.ops.tensors import is_capturing
 from moe_torch.ops.triton_backend.settings import COMPILER_OPTIONS, Tile
 
 _LOG = logging.getLogger("moe_torch.tuning")

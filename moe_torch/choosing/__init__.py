@@ -1,0 +1,1 @@
+"""Seeing which experts some data uses, and pruning or training by that."""
