@@ -1,4 +1,4 @@
-"""ReLU, top-p and hash routing, each trained on the text of ``moe-torch train``.
+"""ReLU, top-p, hash and threshold routing, each trained on the text of ``moe-torch train``.
 
 python examples/custom_routers.py relu
 """
@@ -19,7 +19,9 @@ from moe_torch import (
     Router,
     SparseMLP,
     configure_routers,
+    profile_experts,
     routing_stats,
+    update_bias,
     with_aux_loss,
 )
 
@@ -74,11 +76,42 @@ class HashRouter(Router):
         return super().choose(logits, mask, self.table[token_ids] if indices is None else indices)
 
 
+class ExpertThresholdRouter(Router):
+    """An expert takes each token whose score is above its threshold (Sun et al., 2026).
+
+    The threshold is a moving average of the cutoff that would have given it an even share.
+    """
+
+    renumbering: ClassVar = {"threshold": "rows", "steps": "unchanged"}
+
+    def __init__(self, *args, decay=0.9, **options):
+        defaults = {"score": "sigmoid", "normalize": False, "balance_coef": 0.0, "z_coef": 0.0}
+        super().__init__(*args, **defaults | options)
+        self.decay = decay
+        self.register_buffer("threshold", torch.zeros(self.num_experts))
+        self.register_buffer("steps", torch.tensor(0))
+
+    def choose(self, logits, mask, indices=None):
+        scores = logits.log_softmax(-1) if self.score == "softmax" else logits
+        if indices is None:
+            every = torch.arange(self.num_experts, device=mask.device)
+            indices = torch.where(scores > self.threshold, every, -1)
+        if self.training and mask.numel():
+            real = scores.detach().masked_fill(~mask[..., None], torch.nan).flatten(0, -2)
+            self.add_statistic("cutoff", real.nanquantile(1 - self.top_k / self.num_experts, 0))
+        return super().choose(logits, mask, indices)
+
+    def update(self, statistics):
+        self.steps += 1  # At first it is a plain mean, which forgets the zeros at once.
+        self.threshold.lerp_(statistics["cutoff"], max(1 - self.decay, 1 / int(self.steps)))
+
+
 ROUTERS = {
     "top-k": lambda: Router(HIDDEN, EXPERTS, TOP_K),
     "relu": lambda: ReLURouter(HIDDEN, EXPERTS, TOP_K),
     "top-p": lambda: TopPRouter(HIDDEN, EXPERTS, 2 * TOP_K),
     "hash": lambda: HashRouter(HIDDEN, EXPERTS, TOP_K),
+    "threshold": lambda: ExpertThresholdRouter(HIDDEN, EXPERTS, TOP_K),
 }
 
 
@@ -112,7 +145,7 @@ def demo_text():
 
 
 def train(router, steps):
-    """Return the held-out loss, and the experts for each token in the last step."""
+    """Return the held-out loss, and each expert's share of those tokens, by layer."""
     torch.manual_seed(0)
     model, (windows, held_out), penalty = LanguageModel(ROUTERS[router]), demo_text(), 1e-4
     optimizer = torch.optim.AdamW(model.parameters())
@@ -123,13 +156,16 @@ def train(router, steps):
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
-        layers = routing_stats(model, reset=True).values()
-        slots = sum(int(layer.counts.sum()) for layer in layers) / (len(layers) * 32 * CONTEXT)
+        if router == "threshold":
+            update_bias(model)
         if router == "relu":
+            layers = routing_stats(model, reset=True).values()
+            slots = sum(layer.experts_per_token for layer in layers) / len(layers)
             penalty *= 1.2 if slots > TOP_K else 1 / 1.2
             configure_routers(model, penalty=penalty)
-    with torch.no_grad():
-        return float(model.eval()(held_out)), slots
+    with profile_experts(model) as profile, torch.no_grad():
+        loss = float(model.eval()(held_out))
+    return loss, torch.stack([usage.counts for usage in profile.values()]) / held_out[:, 1:].numel()
 
 
 def main():
@@ -137,8 +173,9 @@ def main():
     parser.add_argument("router", choices=ROUTERS)
     parser.add_argument("--steps", type=int, default=600)
     args = parser.parse_args()
-    loss, slots = train(args.router, args.steps)
-    print(f"held-out loss {loss:.3f} nats a byte, with {slots:.2f} experts a token")
+    loss, shares = train(args.router, args.steps)
+    print(f"held-out loss {loss:.3f} nats a byte, with {shares.sum(1).mean():.2f} experts a token")
+    print(f"an expert takes {shares.min():.1%} to {shares.max():.1%} of the tokens")
 
 
 if __name__ == "__main__":

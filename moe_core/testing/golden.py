@@ -9,16 +9,22 @@ import torch
 from torch import Tensor
 
 from moe_core import checks
-from moe_core.testing.router import Router
-from moe_core.testing.trial import Violation, check_callable, checked_routing, show, wide
+from moe_core.testing.subjects import Module, Router, as_function, checked_slots, padded
+from moe_core.testing.trial import Violation, show, wide
 
-_FORMAT, _VERSION = "moe_core.golden", 1
+_FORMAT = "moe_core.golden"
+_VERSIONS = (1, 2)  # In the first, each token has k slots.
 _DTYPES = ("float64", "float32", "bfloat16", "float16")
 _DETAILED_TOKENS = 10
 
 
 def record_golden(
-    fn: Router, path: str | os.PathLike[str], logits: Tensor, k: int, *, overwrite: bool = False
+    fn: Router | torch.nn.Module,
+    path: str | os.PathLike[str],
+    logits: Tensor,
+    k: int | None = None,
+    *,
+    overwrite: bool = False,
 ) -> None:
     """Write ``logits[T, E]`` and the result of ``fn(logits, k)`` as JSON, one token a line.
 
@@ -26,12 +32,12 @@ def record_golden(
         fn: A router, as for ``check_router``.
         path: The file to write.
         logits: Best taken from a real model. Further leading dimensions are flattened.
-        k: Experts per token.
+        k: Experts per token. A ``moe_torch.Router`` has its own.
         overwrite: Replace an existing file.
     """
-    check_callable("fn", fn)
     checks.checked_logits(logits)
-    checks.check_int("k", k)
+    fn = as_function(fn, logits.device)
+    k = _checked_k(fn, logits, k)
     dtype = str(logits.dtype).removeprefix("torch.")
     checks.check_option("logits.dtype", dtype, _DTYPES)
     if logits.numel() == 0:
@@ -45,7 +51,8 @@ def record_golden(
         json.dumps({"indices": i, "weights": _portable(w), "logits": _portable(row)})
         for i, w, row in zip(indices.tolist(), weights.tolist(), logits.tolist(), strict=True)
     ]
-    header = json.dumps({"format": _FORMAT, "version": _VERSION, "k": k, "dtype": dtype})
+    version = _VERSIONS[indices.shape[1] != k]
+    header = json.dumps({"format": _FORMAT, "version": version, "k": k, "dtype": dtype})
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(path.name + ".partial")
     draft.write_text(header[:-1] + ', "tokens": [\n' + ",\n".join(lines) + "\n]}\n")
@@ -53,7 +60,7 @@ def record_golden(
 
 
 def check_golden(
-    fn: Router,
+    fn: Router | torch.nn.Module,
     path: str | os.PathLike[str],
     *,
     device: torch.types.Device = "cpu",
@@ -79,10 +86,11 @@ def check_golden(
         ...     check_golden(route, f"{folder}/router.json")
     """
     __tracebackhide__ = True
-    check_callable("fn", fn)
+    fn = as_function(fn, device)
     checks.check_number("tolerance", tolerance, 0)
-    logits, old_weights, old_indices = _read(Path(path))
-    weights, indices = _decide(fn, logits.to(device), old_indices.shape[1])
+    logits, k, *old = _read(Path(path))
+    _checked_k(fn, logits, None if isinstance(fn, Module) else k)
+    (weights, indices), (old_weights, old_indices) = padded(_decide(fn, logits.to(device), k), old)
     moved = (indices.sort().values != old_indices.sort().values).any(1)
     reordered = (indices != old_indices).any(1) & ~moved
     close = torch.isclose(weights, old_weights, rtol=0, atol=tolerance, equal_nan=True).all(1)
@@ -105,9 +113,18 @@ def check_golden(
     raise AssertionError("\n".join(lines))
 
 
+def _checked_k(fn: Router, logits: Tensor, k: int | None) -> int:
+    if isinstance(fn, Module):
+        shape = (*logits.shape[:-1], fn.rules.num_experts)
+        checks.check_shape("logits", logits, shape, "one for each of the router's experts")
+        return fn.checked_size("k", k, fn.rules.top_k)
+    checks.check_int("k", k)  # type: ignore[arg-type]
+    return k  # type: ignore[return-value]
+
+
 def _decide(fn: Router, logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
     try:
-        weights, indices = checked_routing(fn(logits.clone(), k), (len(logits), k))
+        weights, indices = checked_slots(fn(logits.clone(), k), logits.shape[:1])
     except Violation as violation:
         raise AssertionError(str(violation)) from None
     return wide(weights), indices
@@ -118,21 +135,23 @@ def _portable(values: list[float]) -> list[float | str]:
     return [value if math.isfinite(value) else str(value) for value in values]
 
 
-def _read(path: Path) -> tuple[Tensor, Tensor, Tensor]:
+def _read(path: Path) -> tuple[Tensor, int, Tensor, Tensor]:
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist; write it with record_golden")
     try:
-        data = json.loads(path.read_text())
+        data = json.loads(path.read_bytes())
         checks.check_option("format", data["format"], (_FORMAT,))
-        checks.check_option("version", data["version"], (_VERSION,))
+        checks.check_option("version", data["version"], _VERSIONS)
         checks.check_option("dtype", data["dtype"], _DTYPES)
         logits, weights = (
             torch.tensor([list(map(float, t[key])) for t in data["tokens"]], dtype=torch.float64)
             for key in ("logits", "weights")
         )
         indices = torch.tensor([token["indices"] for token in data["tokens"]])
+        checks.check_int("k", data["k"])
+        slots = data["k"] if data["version"] == 1 else indices.shape[-1]
         for name, part in (("weights", weights), ("indices", indices)):
-            checks.check_shape(name, part, (len(logits), data["k"]), "k for each token")
+            checks.check_shape(name, part, (len(logits), slots), "equally many for each token")
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is not a golden file that this version reads: {error}") from error
-    return logits.to(getattr(torch, data["dtype"])), weights, indices
+    return logits.to(getattr(torch, data["dtype"])), data["k"], weights, indices

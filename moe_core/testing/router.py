@@ -1,7 +1,7 @@
 """The invariants of a router, ``fn(logits, k) -> (weights, indices)``."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,17 +13,15 @@ from moe_core import checks
 from moe_core.routing import check_route_options, routing_map, weigh
 from moe_core.scores import scores
 from moe_core.testing import strategies
+from moe_core.testing.subjects import Module, Router, as_function, checked_slots, padded
 from moe_core.testing.trial import (
     Trial,
     check_callable,
     check_names,
-    checked_routing,
     cotangent_like,
     gradients,
     wide,
 )
-
-Router = Callable[[Tensor, int], tuple[Tensor, Tensor]]
 
 INVARIANTS = (
     "inputs_unchanged",
@@ -38,11 +36,12 @@ INVARIANTS = (
     "matches_reference",
     "gradients",
 )
-OPTIONAL = ("best_first", "ties_to_lowest", "forbidden_unused")
+OPTIONAL = ("best_first", "ties_to_lowest", "forbidden_unused", "causal", "batch_independent")
+_OF_A_TOP_K = ("best_experts", "weight_sum", "weight_values")
 
 
 def check_router(
-    fn: Router,
+    fn: Router | torch.nn.Module,
     *,
     num_experts: int | None = None,
     k: int | None = None,
@@ -55,19 +54,22 @@ def check_router(
     ties: bool = True,
     extremes: bool = True,
     forbidden: bool = True,
+    empty_slots: bool = False,
     skip: Collection[str] = (),
     require: Collection[str] = (),
     tolerance: float | None = None,
     max_examples: int = 200,
 ) -> None:
-    """Test ``fn(logits[T, E], k) -> (weights[T, k], indices[T, k])``.
+    """Test ``fn(logits[T, E], k) -> (weights[T, slots], indices[T, slots])``.
 
     The invariants are ``inputs_unchanged``, ``indices_in_range``, ``distinct_indices``,
     ``finite_weights``, ``repeatable``, ``independent_tokens``, ``best_experts``, ``weight_sum``,
     ``weight_values`` and ``gradients``. Scores that differ only by rounding count as tied.
 
     Args:
-        fn: The router. An empty slot has index -1 and weight 0.
+        fn: The router. An empty slot has index -1 and weight 0. A ``moe_torch.Router`` is tested
+            in evaluation, with its own sizes and scoring; unless it is a plain top-k, it promises
+            ``best_experts``, ``weight_sum`` and ``weight_values`` only if you ``require`` them.
         num_experts: Fixes E.
         k: Fixes k.
         dtypes: Of the logits.
@@ -81,9 +83,11 @@ def check_router(
         ties: As in ``strategies.logits``.
         extremes: Likewise.
         forbidden: Likewise.
+        empty_slots: A token can have any number of experts, and ``best_experts`` asks only that
+            they be its best.
         skip: Invariants that ``fn`` does not promise.
         require: Further ones that it does: ``best_first``, ``ties_to_lowest``,
-            ``forbidden_unused``.
+            ``forbidden_unused``, ``causal``, ``batch_independent``.
         tolerance: Relative. Default: 256 roundings of the weights' dtype, or 4 in half precision.
         max_examples: Inputs to try.
 
@@ -97,16 +101,23 @@ def check_router(
         >>> check_router(top_k, max_examples=20)
     """
     __tracebackhide__ = True
-    check_callable("fn", fn)
+    fn, unpromised = as_function(fn, device), set[str]()
+    if isinstance(fn, Module):
+        num_experts = fn.checked_size("num_experts", num_experts, fn.rules.num_experts)
+        k = fn.checked_size("k", k, fn.rules.top_k)
+        if (score, normalize, scale) == ("softmax", None, 1.0):
+            score, normalize, scale = fn.rules.score, fn.rules.normalize, fn.rules.scale
+        unpromised = set() if fn.is_top_k else set(_OF_A_TOP_K)
+    checks.check_option("empty_slots", empty_slots, (True, False))
     strategies.check_sizes(None, num_experts, k, dtypes)
     check_route_options(1, 1, score, normalize, scale)
     checks.check_number("scale", scale, 0, above=True)
-    check_names("require", require, OPTIONAL)
+    check_names("require", require, (*OPTIONAL, *sorted(unpromised)))
     trial = Trial(INVARIANTS, skip, tolerance)
-    trial.active |= set(require)
+    trial.active = trial.active - unpromised | set(require)
     if reference is not None:
         check_callable("reference", reference)
-        trial.active -= {"best_experts", "weight_sum", "weight_values"}
+        trial.active -= set(_OF_A_TOP_K)
 
     @st.composite
     def cases(draw: st.DrawFn) -> dict[str, Any]:
@@ -115,7 +126,7 @@ def check_router(
         logits = strategies.logits(None, experts, dtypes=dtypes, device=device, **kinds)
         return {"logits": draw(logits), "k": slots}
 
-    judge = _Judge(trial, fn, reference, score, normalize, scale)
+    judge = _Judge(trial, fn, reference, score, normalize, scale, empty_slots)
     trial.search(cases(), judge.test, max_examples)
 
 
@@ -127,6 +138,7 @@ class _Judge:
     score: str
     normalize: bool | None
     scale: float
+    empty_slots: bool
 
     def test(self, logits: Tensor, k: int) -> None:
         leaf = logits.clone().requires_grad_("gradients" in self.trial.active)
@@ -134,19 +146,21 @@ class _Judge:
         self._slots(wide(weights), indices, logits.shape[1])
         if ((indices < -1) | (indices >= logits.shape[1])).any():
             return  # That invariant is skipped, and the others have no meaning without it.
-        self._stability(logits, weights, indices)
-        self._choices(wide(logits), indices, weights.dtype)
+        self._stability(logits, k, weights, indices)
+        self._causality(logits, k)
+        self._batches(logits, k)
+        self._choices(wide(logits), k, indices, weights.dtype)
         exact = wide(logits).requires_grad_()
         if self.reference is None:
-            expected = self._weights(exact, weights, indices)
+            expected = self._weights(exact, k, weights, indices)
         else:
             exact = logits.clone().requires_grad_()
             expected = self._agreement(self.reference(exact.clone(), k), logits, weights, indices)
         if "gradients" in self.trial.active:
-            self._gradients(leaf, weights, indices, exact, expected)
+            self._gradients(leaf, k, weights, indices, exact, expected)
 
-    def _run(self, logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        return checked_routing(self.trial.call(self.fn, logits, k), (len(logits), k))
+    def _run(self, logits: Tensor, k: int, fn: Router | None = None) -> tuple[Tensor, Tensor]:
+        return checked_slots(self.trial.call(fn or self.fn, logits, k), logits.shape[:-1])
 
     def _slots(self, weights: Tensor, indices: Tensor, num_experts: int) -> None:
         expect, shown = self.trial.expect, {"weights": weights, "indices": indices}
@@ -157,26 +171,58 @@ class _Judge:
         expect("distinct_indices", distinct, "token {} has an expert twice", **shown)
         expect("finite_weights", weights.isfinite(), "token {} has a weight of NaN or inf", **shown)
 
-    def _stability(self, logits: Tensor, weights: Tensor, indices: Tensor) -> None:
-        trial, k = self.trial, indices.shape[1]
+    def _stability(self, logits: Tensor, k: int, weights: Tensor, indices: Tensor) -> None:
+        trial = self.trial
         if "repeatable" in trial.active:
             again = self._run(logits.clone().requires_grad_(weights.requires_grad), k)
+            again, (weights, indices) = padded(again, (weights, indices))
             same = (again[0] == weights).cpu() | weights.isnan().cpu()
             fault = "token {} is routed differently by a second call"
             shown = {"first": indices, "then": again[1], "weights": weights, "and": again[0]}
             trial.expect("repeatable", same & (again[1] == indices), fault, **shown)
         if "independent_tokens" in trial.active and len(logits) > 1:
             # The last token alone, and the others in reverse.
-            alone, others = self._run(logits[-1:], k), self._run(logits[:-1].flip(0), k)
+            alone, others = padded(self._run(logits[-1:], k), self._run(logits[:-1].flip(0), k))
             moved = [torch.cat([b.flip(0), a]) for a, b in zip(alone, others, strict=True)]
             fault = "the other tokens change token {}'s"
             self._alike("independent_tokens", logits, moved, (weights, indices), fault)
+
+    def _causality(self, logits: Tensor, k: int) -> None:
+        """The tokens are one sequence. Its first half stays, and the rest is cut or changed."""
+        if "causal" not in self.trial.active or (half := len(logits) // 2) == 0:
+            return
+        others = [torch.cat([logits[:half], rest]) for rest in _rivals(logits[half:])]
+        ways = [(self.fn, [logits[:half], *others], "")]
+        if isinstance(self.fn, Module):  # Its noise depends on the shape.
+            ways.append((self.fn.in_training, others, "in training, "))
+        for fn, changed, when in ways:
+            first, *rest = (
+                [t[:half] for t in self._run(each, k, fn)] for each in (logits, *changed)
+            )
+            for other in rest:
+                self._alike(
+                    "causal", logits[:half], other, first, when + "later tokens change token {}'s"
+                )
+
+    def _batches(self, logits: Tensor, k: int) -> None:
+        """The tokens are one sequence, alone and between two others."""
+        if "batch_independent" not in self.trial.active or not len(logits):
+            return
+        before, after = _rivals(logits)
+        if isinstance(self.fn, Module):
+            alone = [t[0] for t in self._run(logits[None], k)]
+            among = [t[1] for t in self._run(torch.stack([before, logits, after]), k)]
+        else:
+            alone = list(self._run(logits, k))
+            among = [t.chunk(3)[1] for t in self._run(torch.cat([before, logits, after]), k)]
+        fault = "the rest of the batch changes token {}'s"
+        self._alike("batch_independent", logits, among, alone, fault)
 
     def _alike(
         self, name: str, logits: Tensor, one: Sequence[Tensor], other: Sequence[Tensor], fault: str
     ) -> None:
         """Require the same weights and scores, in any order, so that a tie may go either way."""
-        dtype = one[0].dtype
+        dtype, (one, other) = one[0].dtype, padded(one, other)
         got, expected = (wide(r[0]).sort().values for r in (one, other))
         self.trial.expect_close(name, got, expected, dtype, fault + " weights")
         merits = scores(wide(logits), self.score)
@@ -187,15 +233,20 @@ class _Judge:
     def _beats(self, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
         return a - b > self.trial.tolerance(dtype) * a.abs() + torch.finfo(dtype).tiny
 
-    def _choices(self, logits: Tensor, indices: Tensor, dtype: torch.dtype) -> None:
+    def _choices(self, logits: Tensor, k: int, indices: Tensor, dtype: torch.dtype) -> None:
         expect, shown = self.trial.expect, {"logits": logits, "indices": indices}
         merits, chosen = scores(logits, self.score), _at(logits, indices, math.nan)
         taken = routing_map((chosen, indices), logits.shape[1])[1]  # type: ignore[arg-type]
         passed = ~taken & (logits > -math.inf)
         rival = merits.masked_fill(~passed, -1).amax(1, keepdim=True)
         held = _at(merits, indices, -1)
-        best = ~self._beats(rival, held, dtype)
+        count = (indices >= 0).sum(1, keepdim=True)
+        is_short = (count < k) & (not self.empty_slots)
+        best = ~self._beats(rival, held, dtype) | (indices < 0) & ~is_short
         expect("best_experts", best, "token {} passes over a better expert", **shown)
+        is_right = (count == k) | (count < k) & (rival < 0) | self.empty_slots
+        fault = f"token {{}} has not k={k} experts; if that is meant, pass empty_slots=True"
+        expect("best_experts", is_right | (indices.shape[1] == k), fault, **shown)
         descending = ~self._beats(held[:, 1:], held[:, :-1], dtype)
         expect("best_first", descending, "token {} lists a worse expert first", **shown)
         expect("forbidden_unused", chosen != -math.inf, "token {} uses a logit of -inf", **shown)
@@ -205,12 +256,12 @@ class _Judge:
             fault = "token {} passes over an equal expert of lower index"
             expect("ties_to_lowest", ~jumped, fault, **shown)
 
-    def _weights(self, exact: Tensor, weights: Tensor, indices: Tensor) -> Tensor | None:
+    def _weights(self, exact: Tensor, k: int, weights: Tensor, indices: Tensor) -> Tensor | None:
         """Test the weights against the promised formula, and return its values if it is one."""
         trial, normalize = self.trial, self.normalize
         if normalize is None:
             whole = (wide(weights) / self.scale - 1).abs() <= torch.finfo(weights.dtype).eps
-            normalize = indices.shape[1] > 1 or bool(whole.all())
+            normalize = k > 1 or bool(whole.all())
         expected = weigh(exact, indices, self.score, normalize, self.scale).weights
         sums = wide(weights).sum(1), wide(expected).sum(1)
         trial.expect_close("weight_sum", *sums, weights.dtype, "token {}'s weights sum wrongly")
@@ -226,7 +277,8 @@ class _Judge:
             return None
         checks.check_routing(theirs)
         theirs = theirs[0].cpu(), theirs[1].cpu()
-        same = indices.sort().values == theirs[1].sort().values
+        pair = padded((weights, indices), theirs)
+        same = pair[0][1].sort().values == pair[1][1].sort().values
         fault = "token {} has other experts than in the reference"
         self.trial.expect("matches_reference", same, fault, got=indices, expected=theirs[1])
         expected = _at(routing_map(theirs, logits.shape[1])[0], indices, 0)  # type: ignore[arg-type]
@@ -236,7 +288,13 @@ class _Judge:
         return expected
 
     def _gradients(
-        self, leaf: Tensor, weights: Tensor, indices: Tensor, exact: Tensor, expected: Tensor | None
+        self,
+        leaf: Tensor,
+        k: int,
+        weights: Tensor,
+        indices: Tensor,
+        exact: Tensor,
+        expected: Tensor | None,
     ) -> None:
         cotangent = cotangent_like(weights) * (indices >= 0)
         (got,) = gradients(weights, cotangent, leaf)
@@ -247,13 +305,16 @@ class _Judge:
             fault = "token {}'s logits get a wrong gradient"
             self.trial.expect_close("gradients", got, wanted, dtype, fault)
         elif dtype.itemsize >= 4:
-            self._slopes(leaf.detach(), indices, cotangent, got)
+            self._slopes(leaf.detach(), k, indices, cotangent, got)
 
-    def _slopes(self, logits: Tensor, indices: Tensor, cotangent: Tensor, got: Tensor) -> None:
+    def _slopes(
+        self, logits: Tensor, k: int, indices: Tensor, cotangent: Tensor, got: Tensor
+    ) -> None:
         """With no formula to follow, compare with differences of ``fn`` where its choices hold."""
         step, direction = 2**-8, cotangent_like(logits.T).T
         moved = [logits + sign * step * direction.to(logits) for sign in (1, -1)]
-        ahead, behind = (self._run(values, indices.shape[1]) for values in moved)
+        runs = (self._run(values, k) for values in moved)
+        ahead, behind, (cotangent, indices) = padded(*runs, (cotangent, indices))
         moderate = ((wide(logits).abs() <= 16) | wide(logits).isneginf()).all(1)
         steady = ((ahead[1] == indices) & (behind[1] == indices)).all(1)
         slope = ((wide(ahead[0]) - wide(behind[0])) * cotangent).sum(1) / (2 * step)
@@ -263,6 +324,12 @@ class _Judge:
         self.trial.expect(
             "gradients", close | ~(moderate & steady), fault, got=claimed, expected=slope
         )
+
+
+def _rivals(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Other tokens: some that want each expert more than these do, and some that want it less."""
+    finite = logits.nan_to_num(neginf=0).clamp(-1e3, 1e3)
+    return finite.flip(-1).abs() + 8, -finite.abs() - 8
 
 
 def _at(values: Tensor, indices: Tensor, empty: float) -> Tensor:

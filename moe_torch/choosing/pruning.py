@@ -124,6 +124,7 @@ def _plan(name: str, layer: SparseMLP, kept: list[int]) -> _Plan:
         raise ValueError(f"{name} is offloaded by a device map; load it with offload=True instead")
     if layer._meter is not None or policy.recorder.is_active:
         raise ValueError(f"{name} is being profiled, recorded or replayed; end that block first")
+    policy.ledger.check_no_statistics(name)
     outputs = kept + list(range(experts.num_experts, policy.rules.num_experts))
     rules = _checked_rules(name, policy.rules, len(kept), outputs)
     cuts = [*_router_cuts(name, layer, outputs), *_experts_cuts(name, layer, experts, kept)]

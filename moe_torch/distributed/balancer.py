@@ -105,6 +105,8 @@ class LoadBalancer:
         group = group_of(self._model)
         with together(group):
             layers = self._checked_layers()
+            for name, layer in layers.items():
+                layer.policy.ledger.check_no_statistics(name or "model")
             if holds_back_gradients(self._model):
                 raise ValueError(
                     "FSDP is accumulating gradients, which would not follow the experts; call "

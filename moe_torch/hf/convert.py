@@ -11,6 +11,7 @@ from moe_torch.hf.adapters.guard import watch, watch_peft
 from moe_torch.hf.blocks import mask_hooks
 from moe_torch.hf.blocks.block import ConvertedBlock, converted_blocks
 from moe_torch.hf.blocks.copies import share_members
+from moe_torch.hf.blocks.own_router import MakeRouter
 from moe_torch.hf.blocks.swap import Options, convert_block, convert_blocks
 from moe_torch.hf.peft.accelerate import try_peft
 from moe_torch.hf.saving import GuardedSave
@@ -18,12 +19,17 @@ from moe_torch.layers.experts.factors import SIDES
 from moe_torch.layers.experts.mlp import MLPExperts
 from moe_torch.layers.experts.weights import matrix_shape
 from moe_torch.layers.router.policy import BIAS_NAME, policy_of
+from moe_torch.layers.router.router import Router
 from moe_torch.layers.sparse_mlp import SparseMLP
 
 Model = TypeVar("Model", bound=nn.Module)
 
+_GUARDED = "_moe_torch_refuses_router_logits"
 
-def replace_moe_layer(model: Model, **options: Unpack[Options]) -> Model:
+
+def replace_moe_layer(
+    model: Model, *, router: MakeRouter | None = None, **options: Unpack[Options]
+) -> Model:
     """Swap each MoE block, in place, for a ``SparseMLP`` that shares its parameters.
 
     Blocks are found by their structure, and each kind is checked against the native one first.
@@ -32,6 +38,10 @@ def replace_moe_layer(model: Model, **options: Unpack[Options]) -> Model:
 
     Args:
         model: A model or a lone decoder layer, on any device, ``"meta"`` included.
+        router: A subclass of ``Router``, or a function of ``(hidden_size, num_experts, top_k)``
+            that builds one. Each block gets one, which takes over the pretrained projection and any
+            selection bias, and the family's settings where it has the defaults. Layers that route
+            by a hash stay as they are.
         **options: ``policy``, ``noise``, ``noise_eps``, ``noise_std``, ``capacity_factor_train``,
             ``capacity_factor_eval``, ``min_capacity``, ``drop_priority``, ``bias_rate``,
             ``bias_rule``, ``balance_coef``, ``sequence_balance_coef``, ``z_coef`` and
@@ -51,7 +61,7 @@ def replace_moe_layer(model: Model, **options: Unpack[Options]) -> Model:
         True
     """
     _check_module("model", model)
-    convert_blocks(model, options)
+    convert_blocks(model, options, router)
     _connect(model)
     watch_peft()
     # A model with a name came from a folder, against which its adapters are saved.
@@ -90,6 +100,9 @@ def _connect(model: nn.Module) -> None:
     for owner in owners:
         vars(owner)["save_pretrained"] = GuardedSave(owner)
         vars(owner)["num_parameters"] = partial(_num_parameters, owner)
+        if _has_own_routers(owner) and not vars(owner).setdefault(_GUARDED, False):
+            vars(owner)[_GUARDED] = True
+            owner.register_forward_pre_hook(_refuse_router_logits, with_kwargs=True)
         private_api.set_initializer(owner, partial(_init_weights, owner))
         stacks = {
             name: blocks
@@ -101,6 +114,21 @@ def _connect(model: nn.Module) -> None:
             carrier = mask_hooks.connect(owner, tuple(stacks), outer)
             for block in (block for blocks in stacks.values() for block in blocks.values()):
                 block._carrier = carrier
+
+
+def _has_own_routers(model: nn.Module) -> bool:
+    return any(block._own_router is not None for block in converted_blocks(model).values())
+
+
+def _refuse_router_logits(model: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """transformers collects them from its own classes, and its loss takes them for a top-k's."""
+    asked = kwargs.get("output_router_logits")
+    if getattr(model.config, "output_router_logits", False) if asked is None else asked:
+        raise ValueError(
+            "output_router_logits works only with the family's own routers; set it to False in the "
+            "call and the config, and balance with balance_coef and with_aux_loss, or call "
+            "moe_torch.hf.attach(trainer)"
+        )
 
 
 def _num_parameters(model: Any, only_trainable: bool = False, *args: Any, **kwargs: Any) -> int:
@@ -125,14 +153,18 @@ def _init_weights(model: Any, module: nn.Module) -> None:
     if isinstance(module, MLPExperts) and module.storage.is_frozen:
         module.reset_parameters()  # For its error.
     private_api.init_module(model, module)
+    std = getattr(model.config.get_text_config(), "initializer_range", 0.02)
     if isinstance(module, MLPExperts):
-        std = getattr(model.config.get_text_config(), "initializer_range", 0.02)
         for name, parameter in module.named_parameters(recurse=False):
             if name.endswith("_bias"):
                 initialization.zeros_(parameter)
             else:
                 initialization.normal_(parameter, std=std)
-    elif policy_of(module) is not None and hasattr(module, BIAS_NAME):
+    elif isinstance(module, Router) and module._projection is None:
+        initialization.normal_(module.weight, std=std)
+        for name in (name for name in ("bias", BIAS_NAME) if getattr(module, name) is not None):
+            initialization.zeros_(getattr(module, name))
+    elif policy_of(module) is not None and getattr(module, BIAS_NAME, None) is not None:
         initialization.zeros_(getattr(module, BIAS_NAME))
 
 

@@ -10,6 +10,7 @@ import torch
 from moe_core import checks
 from moe_torch.hf.adapters import changes, chosen, layout
 from moe_torch.hf.adapters.loading import load_lora
+from moe_torch.hf.blocks.own_router import MakeRouter
 from moe_torch.hf.blocks.settings import restore
 from moe_torch.hf.folders import files, keywords
 from moe_torch.hf.folders.stacked_copy import mapped_layers
@@ -29,6 +30,7 @@ def from_pretrained(
     *,
     auto_class: type | None = None,
     quantize: str | None = None,
+    router: MakeRouter | None = None,
     offload: bool = False,
     offload_folder: str | os.PathLike[str] | None = None,
     mesh: "DeviceMesh | None" = None,
@@ -47,6 +49,8 @@ def from_pretrained(
             there is one and the folder has its head, or else the class that the folder names. With
             it, a head that the folder lacks is drawn at random.
         quantize: Pack 16-bit experts as they are read, in a format of ``quantize_experts``.
+        router: As in ``replace_moe_layer``. A folder that was saved with one needs it again, and
+            gives it its tensors, its settings and the numbers among its attributes.
         offload: Leave the experts, frozen, in a mapped file. On a GPU one layer at a time is copied
             over, while the layer before it computes.
         offload_folder: Keeps the stacked copy that ``offload`` maps, for later loads to reuse.
@@ -67,7 +71,9 @@ def from_pretrained(
     """
     options = {"auto_class": auto_class, "quantize": quantize} | kwargs
     if mesh is not None:
-        return _load_sharded(path, mesh, parallel_options, bool(offload or offload_folder), options)
+        return _load_sharded(
+            path, mesh, parallel_options, bool(offload or offload_folder), router, options
+        )
     if parallel_options is not None:
         raise ValueError("parallel_options says how to lay the model out on a mesh; pass both")
     checks.check_option("offload", offload, (True, False))
@@ -92,12 +98,17 @@ def from_pretrained(
             hold(experts, reader.layer(name, dtype, device), name, device)
             if not experts.storage.is_packed:  # The publisher has left this layer alone.
                 experts.requires_grad_()
-    opened.restore_routing(model)
+    opened.restore_routing(model, router)
     return _finish(model, opened, adapter)
 
 
 def _load_sharded(
-    path: str | os.PathLike[str], mesh: Any, parallel: Any, offload: bool, options: dict[str, Any]
+    path: str | os.PathLike[str],
+    mesh: Any,
+    parallel: Any,
+    offload: bool,
+    router: MakeRouter | None,
+    options: dict[str, Any],
 ) -> Any:
     from moe_torch.distributed import parallelize
     from moe_torch.distributed.mesh.agreement import check_same, together
@@ -124,7 +135,7 @@ def _load_sharded(
     check_same(facts, group)
     with together(group):
         model, _ = opened.load_without_experts(False, device_map={"": device})
-        opened.restore_routing(model)
+        opened.restore_routing(model, router)
     found = sharded_experts(parallelize(model, mesh, **parallel))
     with together(group):
         for name in _progress(found) if group.rank() == 0 else found:

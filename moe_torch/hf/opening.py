@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from moe_core import checks
 from moe_torch.formats.packed import FORMATS
 from moe_torch.hf.adapters import changes, layout, samples
-from moe_torch.hf.blocks import settings
+from moe_torch.hf.blocks import own_router, settings
 from moe_torch.hf.blocks.block import converted_blocks
 from moe_torch.hf.blocks.swap import convert_blocks
 from moe_torch.hf.convert import replace_moe_layer
@@ -110,11 +110,16 @@ class Opened:
                 setattr(native, name, getattr(experts, name))
         return replace_moe_layer(model), devices
 
-    def restore_routing(self, model: nn.Module) -> None:
+    def restore_routing(
+        self, model: nn.Module, router: own_router.MakeRouter | None = None
+    ) -> None:
         """Give the routers the settings and the biases that stock transformers does not know."""
         routers = [dict(each) for each in self._section["routers"]]
         names = list(converted_blocks(model))
-        biases = {k: v for k, v in self.reader.added.items() if ".experts.adapter." not in k}
+        parts = (".experts.adapter.", f".{own_router.STORED_AS}.")
+        biases = {k: v for k, v in self.reader.added.items() if not any(p in k for p in parts)}
+        if router is not None:
+            replace_moe_layer(model, router=router)
         # The first format of such an export has biases, and no section that says so.
         if biases and not routers:
             routers = [
@@ -128,6 +133,25 @@ class Opened:
         with torch.no_grad():
             for name, key in biases.items():
                 model.get_buffer(name).copy_(self.reader.files.read([key])[key])
+        for (name, block), found in zip(converted_blocks(model).items(), routers, strict=False):
+            if "router" in found:
+                self._read_router(
+                    f"{name}.{own_router.STORED_AS}.", own_router.added_tensors(block)
+                )
+
+    @torch.no_grad()
+    def _read_router(self, prefix: str, own: Mapping[str, Tensor]) -> None:
+        files, added = self.reader.files, self.reader.added.items()
+        keys = {name.removeprefix(prefix): key for name, key in added if name.startswith(prefix)}
+        for name in sorted(own.keys() | keys.keys()):
+            ours = tuple(own[name].shape) if name in own else "absent"
+            theirs = files.entries[keys[name]].shape if name in keys else "absent"
+            if ours != theirs:
+                raise ValueError(
+                    f"the router's {name} is {ours}, and {theirs} in {files.folder}; pass the "
+                    "router that it was saved with"
+                )
+            own[name].copy_(files.read([keys[name]])[keys[name]])
 
     def finish(self, model: Any) -> None:
         """Note where the model came from."""

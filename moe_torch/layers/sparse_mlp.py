@@ -17,6 +17,7 @@ from moe_torch.layers.experts.meter import Meter
 from moe_torch.layers.experts.mlp import MLPExperts
 from moe_torch.layers.experts.shared import SharedExpert
 from moe_torch.layers.ledger.autograd import count_with
+from moe_torch.layers.misplaced_keywords import naming_keywords
 from moe_torch.layers.router.policy import RoutingPolicy, policy_of
 from moe_torch.layers.router.router import Router
 from moe_torch.ops.activations import Activation
@@ -76,6 +77,7 @@ class SparseMLP(nn.Module):
     _zero_experts, _is_latent = 0, False
     _meter: Meter | None = None  # The layer has one while it is being profiled.
 
+    @naming_keywords(_ROUTER_NAMES)
     def __init__(
         self,
         num_experts: int,

@@ -24,7 +24,7 @@ from moe_torch.testing.subject import Subject, seed_all
 from moe_torch.training.aux_loss import with_aux_loss
 from moe_torch.training.bias import update_bias
 from moe_torch.training.configure import configure_routers
-from moe_torch.training.gates import find_biases, find_gates
+from moe_torch.training.gates import find_gates, needs_update
 from moe_torch.training.record import RoutingRecord
 from moe_torch.training.replay import record_routing, replay_routing
 from moe_torch.training.stats import routing_stats
@@ -252,7 +252,7 @@ class TrainingLoop(RuleBasedStateMachine):
 
     @_move()
     def update_bias(self) -> None:
-        if not find_biases(self.layer):
+        if not needs_update(self.layer):
             return
         self.history.append("update_bias(layer)")
         update_bias(self.layer)
@@ -416,4 +416,9 @@ def usual_histories() -> Iterator[list[Move]]:
     backward = Move(inspect.unwrap(TrainingLoop.backward), options)
     for kinds in ((), (False,), (True,)):
         yield [_forward(*kinds, padding=0), _forward(*kinds, replay=0), backward, backward]
-    yield [Move(inspect.unwrap(TrainingLoop.save_and_load), {}), _forward(), backward]
+    update, resume = (
+        Move(inspect.unwrap(move), {})
+        for move in (TrainingLoop.update_bias, TrainingLoop.save_and_load)
+    )
+    yield [resume, _forward(), backward]
+    yield [_forward(), backward, _forward(False), update, backward, resume, update, _forward()]

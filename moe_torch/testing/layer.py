@@ -15,19 +15,38 @@ from hypothesis.stateful import run_state_machine_as_test
 from torch import Tensor, nn
 
 from moe_core import checks
-from moe_core.testing.trial import Trial, Violation, check_callable, quiet_settings, running
+from moe_core.testing.trial import (
+    Trial,
+    Violation,
+    check_callable,
+    check_names,
+    quiet_settings,
+    running,
+)
 from moe_torch.layers.router.renumbering import renumber_indices_, router_tensors
 from moe_torch.layers.router.router import Router
 from moe_torch.layers.sparse_mlp import SparseMLP
 from moe_torch.testing.histories import Abilities, TrainingLoop, usual_histories
-from moe_torch.testing.reference import Reference, Twin
+from moe_torch.testing.reference import Reference, Twin, state_of
 from moe_torch.testing.shrinking import shortest
 from moe_torch.testing.subject import Subject, seed_all
 from moe_torch.training.aux_loss import with_aux_loss
+from moe_torch.training.bias import update_bias
+from moe_torch.training.gates import needs_update
 
 INVARIANTS = (
     *("outputs", "gradients", "counts", "state", "holds_no_input", "holds_no_graph"),
     *("padding_ignored", "follows_renumbering"),
+)
+OPTIONAL = ("causal", "batch_independent")
+_MANY_TOKENS = (4, 16)  # Enough that experts fill up.
+
+
+# Each has its invariant, the mode, the tokens that stay, and words for what changes.
+_INDEPENDENCES = (
+    ("causal", True, (slice(None), slice(8)), "other later tokens"),
+    ("causal", False, (slice(None), slice(8)), "other later tokens"),
+    ("batch_independent", False, (slice(2, 3),), "other sequences around one"),
 )
 
 
@@ -36,13 +55,14 @@ def check_layer(
     *,
     make_inputs: Callable[[Tensor], Mapping[str, Any]] | None = None,
     skip: Collection[str] = (),
+    require: Collection[str] = (),
     tolerance: float = 1e-6,
     max_examples: int = 100,
 ) -> None:
     """Train a layer through random histories, and compare it with a twin that is run plainly.
 
     A history mixes forwards under checkpoints, replay and threads, several of them in flight,
-    whole, split and repeated backward passes, optimizer steps, bias updates, new coefficients,
+    whole, split and repeated backward passes, optimizer steps, ``update_bias``, new coefficients,
     freezing, copying, and saving and loading. It runs on the CPU in fp64, and is seeded.
 
     Args:
@@ -52,6 +72,8 @@ def check_layer(
         skip: Invariants that you do not promise: ``"outputs"``, ``"gradients"``, ``"counts"``,
             ``"state"``, ``"holds_no_input"``, ``"holds_no_graph"``, ``"padding_ignored"`` or
             ``"follows_renumbering"``.
+        require: Further ones that you do, which are tried on ``x[4, 16, H]``: ``"causal"``, or
+            ``"batch_independent"`` in evaluation.
         tolerance: The error that passes, as a share of a tensor's largest expected value.
         max_examples: How many random histories to try, of up to 30 moves, after a few usual ones.
 
@@ -69,6 +91,8 @@ def check_layer(
         check_callable("make_inputs", make_inputs)
     checks.check_int("max_examples", max_examples)
     subject = Subject(make_layer, make_inputs, Trial(INVARIANTS, skip, tolerance))
+    check_names("require", require, OPTIONAL)
+    subject.trial.active |= set(require)
     play(subject, Twin, max_examples)
 
 
@@ -117,6 +141,9 @@ def play(
             _check_padding(subject)
             history = ["renumber the experts, as LoadBalancer does", "forward"]
             _check_renumbering(subject)
+            for invariant, training, stays, change in _INDEPENDENCES:
+                history = [f"layer.train({training})", f"forward, and again with {change}"]
+                _check_independence(subject, invariant, training, stays)
         except Violation as broken:
             lines = "".join(f"\n  {line}" for line in history)
             raise AssertionError(f"{broken}\nShortest history:{lines}") from broken.__cause__
@@ -128,7 +155,7 @@ def _isolated() -> Iterator[None]:
     python, numpy = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng([]), torch.enable_grad(), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "a router's auxiliary|None of the inputs")
+            warnings.filterwarnings("ignore", "a router's auxiliary|None of the inputs|no training")
             yield
     finally:
         random.setstate(python)
@@ -176,6 +203,44 @@ def _check_padding(subject: Subject) -> None:
         _backward(layer, y)
     for name, parameter in layers[0].named_parameters():
         subject.compare_gradients("padding_ignored", name, parameter, layers[1].get_parameter(name))
+    first, second = (state_of(_updated(layer)) for layer in layers)
+    for name in (name for name, value in first.items() if isinstance(value, Tensor)):
+        subject.compare("padding_ignored", f"after update_bias, {name}", first[name], second[name])
+
+
+def _updated(layer: nn.Module) -> nn.Module:
+    if needs_update(layer):
+        with running("runs"):
+            update_bias(layer)
+    return layer
+
+
+def _trained(subject: Subject) -> nn.Module:
+    """A layer whose state has left its start, at which all experts may be alike."""
+    with torch.enable_grad():
+        _backward(layer := subject.build(), _forward(subject, layer))
+    return _updated(layer)
+
+
+@torch.no_grad()
+def _check_independence(
+    subject: Subject, invariant: str, training: bool, stays: tuple[slice, ...]
+) -> None:
+    if invariant not in subject.trial.active:
+        return
+    layer, outputs = _trained(subject).train(training), []
+    first = subject.batch(layer, 0, tokens=_MANY_TOKENS)
+    for seed in range(4):
+        batch = subject.batch(layer, seed, tokens=_MANY_TOKENS)
+        for name, kept in first.tensors.items():
+            is_by_token = kept.shape[:2] == _MANY_TOKENS
+            batch.tensors[name][stays if is_by_token else ...] = kept[stays if is_by_token else ...]
+        seed_all(0)
+        with running("runs"):
+            outputs.append(batch._replace(others=first.others).run(layer, 1, *batch.leaves(False)))
+        subject.compare(
+            invariant, "the output of the unchanged tokens", outputs[-1][stays], outputs[0][stays]
+        )
 
 
 @torch.no_grad()
@@ -183,7 +248,7 @@ def _check_renumbering(subject: Subject) -> None:
     """Of the routers that the load balancer would accept."""
     if "follows_renumbering" not in subject.trial.active:
         return
-    before, layer = subject.build().eval(), subject.build().eval()
+    before, layer = _trained(subject).eval(), _trained(subject).eval()
     for name, part in layer.named_modules():
         if not (
             isinstance(part, SparseMLP) and isinstance(gate := getattr(part, "gate", None), Router)

@@ -1,6 +1,7 @@
 """What a history should give: by default, the result of a twin layer that is run plainly."""
 
 import contextlib
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -142,10 +143,13 @@ class Twin:
 
     @contextlib.contextmanager
     def _not_counting(self) -> Iterator[None]:
-        saved = [(ledger.counts.clone(), ledger.histogram) for ledger in self._ledgers]
+        names = ("counts", "histogram", "statistics", "progress")
+        saved = [
+            copy.deepcopy({name: vars(each)[name] for name in names}) for each in self._ledgers
+        ]
         yield
-        for ledger, (counts, histogram) in zip(self._ledgers, saved, strict=True):
-            ledger.counts, ledger.histogram = counts, histogram
+        for ledger, own in zip(self._ledgers, saved, strict=True):
+            vars(ledger).update(own)
 
 
 def attributes_of(layer: nn.Module) -> Iterator[tuple[str, nn.Module, str, Any]]:

@@ -57,15 +57,21 @@ class Subject:
             raise ValueError("make_layer must return a layer on the CPU")
         return layer.double().train()
 
-    def batch(self, layer: nn.Module, seed: int, padding: float | None = None) -> Batch:
+    def batch(
+        self,
+        layer: nn.Module,
+        seed: int,
+        padding: float | None = None,
+        tokens: tuple[int, int] = TOKENS,
+    ) -> Batch:
         gate, _ = next(iter(find_gates(layer).values()))
-        x, mask = draw(seed, *TOKENS, router_weight(gate).shape[1]), None
+        x, mask = draw(seed, *tokens, router_weight(gate).shape[1]), None
         seed_all(seed)
         inputs = {} if self.make_inputs is None else self.make_inputs(x.clone())
         if not isinstance(inputs, Mapping):
             raise TypeError(f"make_inputs must return a dict, got {type(inputs).__name__}")
         if padding is not None:
-            mask = torch.ones(TOKENS, dtype=torch.bool)
+            mask = torch.ones(tokens, dtype=torch.bool)
             x[-1, -1], mask[-1, -1] = padding, False
         tensors = {"x": x} | {name: v for name, v in inputs.items() if isinstance(v, Tensor)}
         tensors = {

@@ -1,4 +1,4 @@
-"""Loss-free balancing."""
+"""Moving the routers' biases and other state, once in a step."""
 
 import torch
 import torch.distributed as dist
@@ -6,18 +6,19 @@ from torch import nn
 
 from moe_core import bias_update, quantile_update
 from moe_torch.layers.common.protocols import LocalDispatcher
-from moe_torch.training.gates import find_biases, find_gates
+from moe_torch.training.gates import find_biases, find_gates, find_stateful
+from moe_torch.training.router_state import update_routers
 
 
 @torch.no_grad()
 def update_bias(model: nn.Module, *, group: "dist.ProcessGroup | None" = None) -> None:
-    """Step every selection bias towards an even load. Call it once per optimizer step.
+    """Step every selection bias towards an even load, and call each ``Router.update``.
 
-    The counts cover all microbatches since the last call, on all ranks that saw different tokens,
-    so every rank must call it.
+    Call it once per optimizer step. The counts and the statistics cover all microbatches since the
+    last call, on all ranks that saw different tokens, so every rank must call it.
 
     Args:
-        model: Has at least one router with a ``bias_rate``; or a list of pipeline stages.
+        model: Has a router with a ``bias_rate`` or an ``update``; or a list of pipeline stages.
         group: Sum the counts over these ranks, such as those of one pipeline stage. Default: the
             mesh given to ``parallelize``, or else all ranks.
 
@@ -31,10 +32,12 @@ def update_bias(model: nn.Module, *, group: "dist.ProcessGroup | None" = None) -
     """
     biases, gates = find_biases(model), find_gates(model)
     biased = [(biases[name], policy) for name, (_, policy) in gates.items() if name in biases]
-    if gates and not biased:
+    if not (stateful := find_stateful(model)) and gates and not biased:
         raise ValueError(
-            "model has no balancing bias; pass bias_rate to Router or to replace_moe_layer"
+            "model has no balancing bias, and no router with an update; pass bias_rate to Router "
+            "or to replace_moe_layer"
         )
+    update_routers(stateful, group)
     for bias, policy in biased:
         rules, rate = policy.rules, policy.rules.bias_rate or 0.0
         load = policy.ledger.take_bias_window(rules.bias_rule).to(bias.device)
@@ -50,3 +53,5 @@ def update_bias(model: nn.Module, *, group: "dist.ProcessGroup | None" = None) -
             bias.copy_(updated)
         else:  # A converted model's own router lets the buffer be cast to half precision.
             bias.data = updated
+    for _, policy in gates.values():
+        policy.ledger.note_update()

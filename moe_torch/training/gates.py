@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from moe_torch.layers.common.peft_wrappers import unwrapped
 from moe_torch.layers.common.protocols import as_one_model, is_pipeline_stage
 from moe_torch.layers.router.policy import BIAS_NAME, GateOwner, RoutingPolicy, policy_of
+from moe_torch.layers.router.router import Router
 from moe_torch.layers.router.rules import Rules
 from moe_torch.layers.sparse_mlp import SparseMLP, warn_of_gate
 
@@ -15,6 +16,11 @@ Found = tuple[nn.Module | None, nn.Module, RoutingPolicy]
 def has_routers(model: nn.Module) -> bool:
     """This stops at the first router, as each microbatch of a trainer asks."""
     return any(policy_of(module) is not None for module in model.modules())
+
+
+def has_own_routers(model: nn.Module) -> bool:
+    """Whether a ``Router`` has taken the place of a pretrained one."""
+    return any(isinstance(m, Router) and m._pretrained is not None for m in model.modules())
 
 
 def find_rules(model: nn.Module) -> list[Rules]:
@@ -39,6 +45,17 @@ def find_biases(model: nn.Module) -> dict[str, Tensor]:
         if policy.rules.has_bias:
             found[name] = getattr(gate, BIAS_NAME) if bias is None else bias
     return found
+
+
+def find_stateful(model: nn.Module) -> dict[str, Router]:
+    """The routers whose class has an ``update``, by the same names."""
+    gates = find_gates(model).items()
+    return {name: gate for name, (gate, _) in gates if isinstance(gate, Router) and gate._has_state}
+
+
+def needs_update(model: nn.Module) -> bool:
+    """Whether ``update_bias`` has anything to move."""
+    return has_routers(model) and bool(find_biases(model) or find_stateful(model))
 
 
 def find_with_parents(model: nn.Module) -> dict[str, Found]:

@@ -1,6 +1,7 @@
 """How each layer has been routing."""
 
 import os
+import warnings
 from dataclasses import dataclass
 
 import torch
@@ -24,6 +25,7 @@ class LayerStats:
         balance_loss: The mean over forwards, without its coefficient; 0 if that is 0.
         z_loss: The same for the z loss.
         losses: The means of those given to ``add_loss``, by name, and of ``"sequence_balance"``.
+        experts_per_token: The mean number of a real token's slots, before dropping.
     """
 
     counts: Tensor
@@ -34,13 +36,17 @@ class LayerStats:
     balance_loss: Tensor
     z_loss: Tensor
     losses: dict[str, Tensor]
+    experts_per_token: Tensor
 
 
 class RoutingStats(dict[str, LayerStats]):
     """``{layer name: LayerStats}``."""
 
+    _is_empty = False  # A call that only resets the window has no reason to warn until it is read.
+
     def flat(self, prefix: str = "moe") -> dict[str, float]:
         """Every scalar as ``{"moe/<layer>/<name>": value}``, for TensorBoard or W&B."""
+        self._warn_if_empty()
         return {
             "/".join(part for part in (prefix, layer, name) if part): float(value)
             for layer, stats in self.items()
@@ -52,11 +58,21 @@ class RoutingStats(dict[str, LayerStats]):
 
     def heat_map(self, path: str | os.PathLike[str] | None = None) -> None:
         """Show the load by layer and expert: in the terminal, or as an image such as a PNG."""
+        self._warn_if_empty()
         counts = {layer: stats.counts for layer, stats in self.items()}
         if path is None:
             print_heat_map(counts)
         else:
             save_heat_map(counts, path)
+
+    def _warn_if_empty(self) -> None:
+        if self._is_empty:
+            self._is_empty = False
+            warnings.warn(
+                "no training forward has been counted since the last reset, so every expert looks "
+                "idle; read routing_stats after backward, or for evaluation use profile_experts",
+                stacklevel=3,
+            )
 
 
 def routing_stats(
@@ -65,7 +81,7 @@ def routing_stats(
     """Statistics of the training steps since the last reset, with no host sync until read.
 
     A forward in training mode counts once, when a backward first reaches it. To see how a model
-    routes without training, use ``record_routing``.
+    routes without training, use ``profile_experts``.
 
     Args:
         model: Has at least one router.
@@ -81,19 +97,26 @@ def routing_stats(
         tensor(10)
     """
     gates = find_gates(model).items()
-    return RoutingStats({name: _read(policy, reset, all_ranks) for name, (_, policy) in gates})
+    is_empty = bool(gates) and not any(policy.ledger.progress.forwards for _, (_, policy) in gates)
+    stats = RoutingStats({name: _read(policy, reset, all_ranks) for name, (_, policy) in gates})
+    stats._is_empty = is_empty
+    if not reset:
+        stats._warn_if_empty()
+    return stats
 
 
 @torch.no_grad()
 def _read(policy: RoutingPolicy, reset: bool, all_ranks: bool) -> LayerStats:
     ledger = policy.ledger
     windows = (ledger.counts[Window.STATS], ledger.counts[Window.KEPT])
-    both = torch.stack(windows)
-    counts, kept = ledger.dispatcher.sum_counts(both) if all_ranks else both
+    sums = torch.cat([*windows, ledger.counts.new_zeros(1) + ledger.progress.tokens])
+    sums = ledger.dispatcher.sum_counts(sums) if all_ranks else sums
+    counts, kept = sums[:-1].view(2, -1)
     balance, z = (ledger.losses[:2] / ledger.losses[2].clamp(min=1)).float()
-    named = {name: (sums[0] / sums[1]).float() for name, sums in ledger.named_losses.items()}
+    named = {name: (pair[0] / pair[1]).float() for name, pair in ledger.named_losses.items()}
     if reset:
-        ledger.named_losses = {}
+        ledger.named_losses, ledger.progress.forwards, ledger.progress.tokens = {}, 0, 0
         for tensor in (*windows, ledger.losses):
             tensor.zero_()
-    return LayerStats(counts, *load_stats(counts, kept=kept), balance, z, named)
+    each = counts.sum() / sums[-1].clamp(min=1)
+    return LayerStats(counts, *load_stats(counts, kept=kept), balance, z, named, each)

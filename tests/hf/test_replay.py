@@ -107,8 +107,11 @@ def test_a_sequence_that_was_not_recorded_is_named(rollout):
     with replay_routing(model, record):
         with pytest.raises(ValueError, match="row 1 of input_ids"):
             model(other, attention_mask=mask)
-        with pytest.warns(UserWarning, match="row 1 .* by position"):
+        with pytest.raises(ValueError, match=r"row 1 .* RoutingRecord\(record.indices\)"):
             model(other[:, :-1], attention_mask=mask[:, :-1])
+    with replay_routing(model, RoutingRecord(record.indices)), record_routing(model) as again:
+        model(other[:, :-1], attention_mask=mask[:, :-1])
+    torch.testing.assert_close(again.indices, record.indices)
     with pytest.raises(ValueError, match="input_ids has shape"):
         record.with_tokens(text)
 
@@ -120,4 +123,16 @@ def test_tokens_that_the_ids_do_not_describe_are_replayed_by_position_with_a_war
     with record_routing(model) as record:
         expected = model(ids).logits
     with replay_routing(model, record), pytest.warns(UserWarning, match="by position"):
+        assert_close(model(ids).logits, expected)
+
+
+@pytest.mark.parametrize("filler", [-1, 0])
+@torch.no_grad()
+def test_rows_that_an_engine_has_filled_choose_their_own_experts(filler):
+    model, ids = replace_moe_layer(tiny()), batch()["input_ids"]
+    with record_routing(model) as record:
+        expected = model(ids).logits
+    rows = torch.tensor([2, 3])
+    indices = {name: each.index_fill(1, rows, filler) for name, each in record.indices.items()}
+    with replay_routing(model, RoutingRecord(indices).with_tokens(ids)):
         assert_close(model(ids).logits, expected)

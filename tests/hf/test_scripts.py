@@ -53,12 +53,19 @@ def test_the_benchmark_runs_and_both_sides_agree(script, flags, row, folder, mon
     assert row in capsys.readouterr().out
 
 
-def test_the_benchmark_of_choosing_runs(folder, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    ("script", "own", "heading"),
+    [
+        ("choosing.py", "--keep 3 --repeats 1", "at random"),
+        ("thresholds.py", "--targets 1 3", "top-k"),
+    ],
+)
+def test_a_benchmark_of_quality_runs(script, own, heading, folder, monkeypatch, capsys):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    flags = ["--steps", "2", "--context", "8", "--held-out", "2", "--keep", "3", "--repeats", "1"]
-    monkeypatch.setattr("sys.argv", ["choosing.py", "--model", folder, *flags])
-    runpy.run_path(str(ROOT / "benchmarks" / "choosing.py"), run_name="__main__")
-    assert "at random" in capsys.readouterr().out
+    flags = ["--steps", "2", "--context", "8", "--held-out", "2", *own.split()]
+    monkeypatch.setattr("sys.argv", [script, "--model", folder, *flags])
+    runpy.run_path(str(ROOT / "benchmarks" / script), run_name="__main__")
+    assert heading in capsys.readouterr().out
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

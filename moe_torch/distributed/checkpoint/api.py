@@ -26,6 +26,8 @@ from moe_torch.distributed.mesh.sync import group_of
 from moe_torch.layers.common.protocols import LocalDispatcher, as_one_model
 from moe_torch.layers.ledger.ledger import Ledger, Window
 from moe_torch.layers.router.policy import RoutingPolicy
+from moe_torch.layers.router.router import Router
+from moe_torch.training.router_state import summed_statistics
 
 # The counts that steer training. Statistics are each rank's own, and start afresh.
 _WINDOWS = [Window.BIAS, Window.BALANCER]
@@ -85,7 +87,7 @@ def save_checkpoint(
         name: _summed(ledger, ledger.counts[_WINDOWS], group)
         for name, ledger in view.ledgers.items()
     }
-    own["histograms"] = _histograms(view, group)
+    own["histograms"], own["statistics"] = _histograms(view, group), _statistics(view, group)
     found = {name: buffer for stage in view.stages for name, buffer in stage.buffers.items()}
     shared = meta_buffers.replicated(found, peers)
     own["buffers"] = {name: buffer.attributes for name, buffer in shared.items()}
@@ -152,6 +154,8 @@ def load_checkpoint(
         if name in reader.state["counts"] and _has_first_batch(ledger, group):
             ledger.counts[_WINDOWS] = reader.state["counts"][name].to(ledger.counts.device)
             ledger.histogram = reader.state.get("histograms", {}).get(name)
+            if (statistics := reader.state.get("statistics", {}).get(name)) is not None:
+                ledger.statistics, ledger.progress.waiting = statistics, 1
     return dict(reader.state["extra"])
 
 
@@ -214,6 +218,16 @@ def _histograms(view: View, group: dist.ProcessGroup | None) -> dict[str, Tensor
             if total.any():
                 found[f"{name}.ledger"] = total
     return found
+
+
+def _statistics(view: View, group: dist.ProcessGroup | None) -> dict[str, dict[str, Tensor]]:
+    """What routers with state have gathered, if the save falls inside a step."""
+    modules = (module for stage in view.stages for module in stage.modules.values())
+    stateful = {m.policy.ledger for m in modules if isinstance(m, Router) and m._has_state}
+    sums = summed_statistics(
+        {n: each for n, each in view.ledgers.items() if each in stateful}, group
+    )
+    return {name: {key: t.cpu().clone() for key, t in own.items()} for name, own in sums.items()}
 
 
 def _check_model(

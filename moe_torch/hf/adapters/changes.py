@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_torch.hf.adapters import layout, samples
-from moe_torch.hf.blocks import settings
+from moe_torch.hf.blocks import own_router, settings
 from moe_torch.hf.blocks.block import converted_blocks
 from moe_torch.hf.folders import files
 from moe_torch.hf.folders.source import source_of
@@ -49,6 +49,8 @@ def mark(model: nn.Module, *, is_stored: bool, sampled: samples.Samples | None =
         first = block._family.scoring["top_k"]
         routing = settings.differences(block, first) if is_stored else {}
         vars(block)[_BASE] = _Base(settings.formula(block), {"top_k": first} | routing)
+        for key in own_router.added_tensors(block):  # The base may not have them.
+            baseline.forget(variants(block._router)[0], key)
         if block._has_foreign_bias and not is_stored:
             for holder, name in block._bias_places():
                 baseline.forget(holder, name)
@@ -145,7 +147,7 @@ def take_tensors(
     """
     own, found = _base_tensors(model), {}
     blocks = converted_blocks(model)
-    settings.check_count(blocks, routers)
+    settings.check_routers(blocks, routers)
     added = tuple(
         f"{stock_name(name)}." for name, r in zip(blocks, routers, strict=False) if "bias_rate" in r
     )

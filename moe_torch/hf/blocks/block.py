@@ -27,7 +27,8 @@ from moe_torch.layers.router.policy import (
     keeping_fp32,
     policy_of,
 )
-from moe_torch.layers.router.renumbering import RouterTensors
+from moe_torch.layers.router.renumbering import RouterTensors, router_tensors
+from moe_torch.layers.router.router import Router
 from moe_torch.layers.router.rules import Rules
 from moe_torch.layers.sparse_mlp import SparseMLP
 
@@ -81,6 +82,11 @@ class ConvertedBlock(SparseMLP, GateOwner, internals.CastAwareModule):
         self._policy.ledger.reset_parameters()
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, Router) and value._pretrained is None and name == self._family.gate:
+            raise TypeError(
+                f"a {type(value).__name__} cannot be assigned to a converted block; call "
+                f"moe_torch.hf.replace_moe_layer(model, router={type(value).__name__})"
+            )
         super().__setattr__(name, value)
         if name == "experts":  # As PEFT wraps them, so that it can load and merge with no call.
             accelerate_where_needed(value)
@@ -114,6 +120,11 @@ class ConvertedBlock(SparseMLP, GateOwner, internals.CastAwareModule):
     def _router(self) -> Any:
         """The module to call, which can be PEFT's wrapper."""
         return getattr(self, self._family.gate)
+
+    @property
+    def _own_router(self) -> Router | None:
+        """The user's, under any wrappers, if one has taken the native one's place."""
+        return router if isinstance(router := unwrapped(self._router), Router) else None
 
     @property
     def _stacked(self) -> MLPExperts:
@@ -151,7 +162,9 @@ class ConvertedBlock(SparseMLP, GateOwner, internals.CastAwareModule):
 
     def _follow_assignments(self) -> None:
         """Take over settings that were assigned to the native router, which cannot tell us."""
-        own, k = vars(unwrapped(self._router)), self._policy.rules.top_k
+        if isinstance(router := unwrapped(self._router), Router):
+            return
+        own, k = vars(router), self._policy.rules.top_k
         assigned = {name: own.pop(name) for name in _ASSIGNABLE.intersection(own)}
         if (
             held := own.get("top_k", vars(self).get("top_k", k))
@@ -198,7 +211,10 @@ class ConvertedBlock(SparseMLP, GateOwner, internals.CastAwareModule):
                 "be renumbered"
             )
         bias, (rows, indices) = self._selection_bias(), RouterTensors({}, {})
-        for key, tensor in (*router.named_parameters(), *router.named_buffers()):
+        native = (*router.named_parameters(), *router.named_buffers())
+        if isinstance(router, Router):
+            (rows, indices), native = router_tensors(name, router), ()
+        for key, tensor in native:
             if tensor is bias or key in output_format.per_feature:
                 continue
             *path, last = key.split(".")
@@ -230,7 +246,9 @@ class ConvertedBlock(SparseMLP, GateOwner, internals.CastAwareModule):
             raise ValueError("a converted block takes no DTensor; pass hidden_states.to_local()")
         if not torch.compiler.is_compiling():
             self._follow_assignments()
-        elif any(hasattr(unwrapped(self._router), name) for name in _ASSIGNABLE):
+        elif self._own_router is None and any(
+            hasattr(unwrapped(self._router), name) for name in _ASSIGNABLE
+        ):
             _follow_outside_the_graph(self)
         if delivered is None or mask is not None:
             return mask, sequence_ids
@@ -256,12 +274,24 @@ class ConvertedBlock(SparseMLP, GateOwner, internals.CastAwareModule):
     def _route(
         self, x: Tensor, mask: Tensor | None, inputs: dict[str, Any]
     ) -> tuple[Tensor, Routing]:
-        output = self._router(x.reshape(-1, x.shape[-1]))
-        logits, native = self._family.format.read(self._router, output)
+        router = self._router
+        if isinstance(unwrapped(router), Router):
+            logits, routing = self._route_by_own(x, mask, inputs["sequence_ids"])
+            return (routing.weights if self._reports_weights else logits).flatten(0, -2), routing
+        output = router(x.reshape(-1, x.shape[-1]))
+        logits, native = self._family.format.read(router, output)
         report = native.weights if self._reports_weights else logits
         return report, self._apply_policy(
             logits, native, x.shape[:-1], mask, inputs["sequence_ids"]
         )
+
+    def _route_by_own(
+        self, x: Tensor, mask: Tensor | None, sequence_ids: Tensor | None
+    ) -> tuple[Tensor, Routing]:
+        bias = self._selection_bias()
+        bias = bias if bias is None or bias.dim() == 1 else bias.view(-1)
+        logits, routing = self._router(x, mask, sequence_ids=sequence_ids, _bias=bias)
+        return logits, routing
 
     def _apply_policy(
         self,

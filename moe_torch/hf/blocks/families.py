@@ -141,6 +141,10 @@ class Family(NamedTuple):
         chooses: They also make the native choice, so that options can change it.
         follows_top_k: Its code reads the number of slots from an attribute ``top_k``.
         returns_weights: The block returns ``(y, routing weights)``.
+        projection: The child of the router whose ``weight`` and ``bias`` alone give the logits;
+            ``""`` for the router's own, and None if none do.
+        outputs: What the router returns, in order, if that is ``"logits"``, ``"weights"`` and
+            ``"indices"``, or only the first.
     """
 
     native: type[nn.Module]
@@ -154,6 +158,8 @@ class Family(NamedTuple):
     chooses: bool = False
     follows_top_k: bool = False
     returns_weights: bool = False
+    projection: str | None = None
+    outputs: tuple[str, ...] = ()
 
 
 def check_honoured(name: str, family: Family, settings: Mapping[str, Any]) -> dict[str, Any]:

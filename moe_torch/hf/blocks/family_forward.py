@@ -123,6 +123,8 @@ class _Call:
             native = Routing(weights, indices)
             routing = block._apply_policy(self.logits, native, *self._tokens)
             weights, indices = routing
+        elif block._own_router is not None and block._family.outputs == ("logits",):
+            weights, indices = routing
         rows = x.reshape(-1, x.shape[-1])
         shape = (len(rows), indices.shape[-1])
         if block._family.format.has_zero_experts:  # LongCat's code sends those to real experts.
@@ -139,6 +141,8 @@ class _Call:
     def _run_router(self, *args: Any, **kwargs: Any) -> Any:
         block = self._block
         router, output_format = block._router, block._family.format
+        if block._own_router is not None:
+            return self._run_own_router(args[0])
         output = router(*args, **kwargs)
         if isinstance(output, Tensor):
             self.logits = output
@@ -146,6 +150,15 @@ class _Call:
         self.logits, native = output_format.read(router, output)
         self._routing = block._apply_policy(self.logits, native, *self._tokens)
         return output_format.write(router, output, self._routing)
+
+    def _run_own_router(self, x: Tensor) -> Any:
+        """Its result is in the form that the native router gives."""
+        tokens, mask, sequence_ids = self._tokens
+        logits, routing = self._block._route_by_own(x.reshape(*tokens, -1), mask, sequence_ids)
+        self.logits, self._routing = logits.flatten(0, -2), routing
+        parts = {"logits": logits, **routing._asdict()}
+        output = tuple(parts[name].flatten(0, -2) for name in self._block._family.outputs)
+        return output if output[1:] else output[0].view(*x.shape[:-1], -1)
 
 
 def is_decoder_layer(kind: type[nn.Module]) -> bool:

@@ -137,7 +137,7 @@ def _with_routing(block: nn.Module, replica: nn.Module, family: Family, x: Tenso
     router = getattr(replica, family.gate)
     seen: dict[str, Any] = {}
     with (
-        router.register_forward_hook(lambda _, args, output: seen.update(router=output)),
+        router.register_forward_hook(lambda _, args, output: seen.update(router=output, args=args)),
         replica.get_submodule("experts").register_forward_pre_hook(
             lambda _, args: seen.update(experts=args)
         ),
@@ -152,6 +152,8 @@ def _with_routing(block: nn.Module, replica: nn.Module, family: Family, x: Tenso
     if family.bias is not None:
         bias = replica.get_buffer(family.bias).flatten()
 
+    projection = _projection(router, seen["args"][:1], logits)
+    family = family._replace(projection=projection, outputs=_outputs(seen["router"]))
     sizes = {"num_experts": logits.shape[-1], "top_k": k}
     formulas = list(_formulas(router, replica))
     found = family._replace(scoring={**sizes, **formulas[0], "score": family.format.score})
@@ -166,6 +168,22 @@ def _with_routing(block: nn.Module, replica: nn.Module, family: Family, x: Tenso
         if chooses:
             break
     return found
+
+
+def _projection(router: nn.Module, inputs: tuple[Tensor, ...], logits: Tensor) -> str | None:
+    for name, module in (("", router), *router.named_children()) if inputs else ():
+        weight, bias = (getattr(module, key, None) for key in ("weight", "bias"))
+        x = inputs[0].flatten(0, -2)
+        if weight is not None and weight.shape == (logits.shape[1], x.shape[1]):
+            return name if _agree(nn.functional.linear(x, weight, bias), logits) else None
+    return None
+
+
+def _outputs(output: Any) -> tuple[str, ...]:
+    if isinstance(output, Tensor):
+        return ("logits",)
+    names = ("logits", "weights", "indices") if len(output) == 3 else ()
+    return names if output[0].is_floating_point() else names[::-1]
 
 
 def _follows_top_k(block: nn.Module, replica: nn.Module, family: Family, x: Tensor) -> bool:

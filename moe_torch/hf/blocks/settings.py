@@ -8,6 +8,7 @@ from torch import nn
 
 from moe_core import checks
 from moe_torch.formats.rounded import ROUNDINGS
+from moe_torch.hf.blocks import own_router
 from moe_torch.hf.blocks.block import ConvertedBlock, converted_blocks
 from moe_torch.hf.blocks.swap import convert_block
 from moe_torch.layers.common.peft_wrappers import unwrapped
@@ -15,6 +16,7 @@ from moe_torch.ops.activations import FUSABLE
 
 SAVE_ANYWAY = "pass allow_stock_mismatch=True, and load it with moe_torch.hf.from_pretrained"
 _CAUSES = {
+    "router": "a router of your own",
     "bias_rate": "a balancing bias that its family does not have",
     "top_k": "another top_k than the config can give it",
     "capacity_factor_eval": "capacity_factor_eval",
@@ -27,8 +29,12 @@ def differences(block: ConvertedBlock, top_k: int) -> dict[str, Any]:
     block._link_policy()  # It takes over what the user has assigned to the native router.
     rules = block._policy.rules
     found: dict[str, Any] = {} if rules.top_k == top_k else {"top_k": rules.top_k}
+    if (router := block._own_router) is not None:
+        found = {"router": own_router.describe(router)}
     if block._has_foreign_bias:
         found["bias_rate"] = 0.0
+    if "router" in found:
+        return found
     if rules.capacity_factor_eval is not None or rules.policy == "expert_choice":
         names = ("capacity_factor_eval", "min_capacity", "drop_priority", "policy")
         found |= {name: getattr(rules, name) for name in names}
@@ -38,6 +44,8 @@ def differences(block: ConvertedBlock, top_k: int) -> dict[str, Any]:
 def beside(block: ConvertedBlock, base: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that turn a block with the ``base`` ones, which name a top-k, into this."""
     found = differences(block, base["top_k"])
+    if "router" in found:
+        return found
     found |= {key: getattr(block._policy.rules, key) for key in base.keys() - {"bias_rate"}}
     return {key: value for key, value in found.items() if key not in base or base[key] != value}
 
@@ -73,12 +81,22 @@ def check_count(blocks: Mapping[str, ConvertedBlock], settings: Sequence[Any]) -
         )
 
 
+def check_routers(blocks: Mapping[str, ConvertedBlock], settings: Sequence[Any]) -> None:
+    """Require the blocks that a save has ``settings`` for, with the routers that they had."""
+    check_count(blocks, settings)
+    for (name, block), found in zip(blocks.items(), settings, strict=False):
+        if "router" in found:
+            own_router.check_class(name, block, found["router"])
+
+
 def restore(model: nn.Module, settings: Sequence[Mapping[str, Any]]) -> None:
     """Give each block, in their order, the ``differences`` that were saved for it."""
     blocks = converted_blocks(model)
-    check_count(blocks, settings)
+    check_routers(blocks, settings)
     for (name, block), found in zip(blocks.items(), settings, strict=False):
-        options: Any = {key: value for key, value in found.items() if key != "top_k"}
+        options: Any = {k: value for k, value in found.items() if k not in ("top_k", "router")}
+        if "router" in found and (router := block._own_router) is not None:
+            own_router.restore(router, found["router"])
         if block._policy.rules.has_bias:  # The rate that the user has set stays.
             options.pop("bias_rate", None)
         if "top_k" in found:
@@ -115,7 +133,8 @@ def formula(block: ConvertedBlock) -> dict[str, Any]:
     found: dict[str, Any] = {
         key: value
         for key, value in vars(unwrapped(block._router)).items()
-        if isinstance(value, (bool, int, float, str))
+        if block._own_router is None
+        and isinstance(value, (bool, int, float, str))
         and not (key.startswith("_") or key in ("training", "top_k") or "jitter" in key)
     }
     # A callable is known only by its kind, as each model has an instance of its own.

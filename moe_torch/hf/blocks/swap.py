@@ -9,17 +9,18 @@ from torch import nn
 
 from moe_core import checks
 from moe_torch import internals
-from moe_torch.hf.blocks import find
+from moe_torch.hf.blocks import find, own_router
 from moe_torch.hf.blocks.block import ConvertedBlock
 from moe_torch.hf.blocks.copies import rewrapped
 from moe_torch.hf.blocks.experts import share_experts
-from moe_torch.hf.blocks.families import Family, check_honoured
+from moe_torch.hf.blocks.families import Family, RouterFormat, check_honoured
 from moe_torch.hf.blocks.family_forward import keep_placement
 from moe_torch.hf.blocks.probe import probe
 from moe_torch.hf.blocks.probe_copy import kind_of
 from moe_torch.layers.common.peft_wrappers import router_weight, variants
 from moe_torch.layers.experts.recompute import Recompute
 from moe_torch.layers.router.policy import RoutingPolicy, policy_of
+from moe_torch.layers.router.router import Router
 from moe_torch.layers.router.rules import Rules
 
 _Kinds = dict[Hashable, tuple[type[ConvertedBlock], Family]]
@@ -49,7 +50,9 @@ class Options(TypedDict, total=False):
     backend: str
 
 
-def convert_blocks(model: nn.Module, options: Options) -> None:
+def convert_blocks(
+    model: nn.Module, options: Options, router: own_router.MakeRouter | None = None
+) -> None:
     if find.is_block(model):
         raise ValueError(
             f"model is itself a MoE block ({type(model).__name__}), which cannot be swapped in "
@@ -66,7 +69,11 @@ def convert_blocks(model: nn.Module, options: Options) -> None:
             "moe_torch.hf.upcycle makes a dense model sparse"
         )
     kinds: _Kinds = {}
-    plans = {block: _plan(name, block, options, kinds) for name, block in blocks.items()}
+    plans = {block: _plan(name, block, options, kinds, router) for name, block in blocks.items()}
+    if len({plan.router for plan in plans.values()} - {None}) < sum(
+        p.router is not None for p in plans.values()
+    ):
+        raise ValueError("router gave several layers the same module; build a new one in each call")
     converted = {block: _carry_out(plan) for block, plan in plans.items()}
     for block, layer in converted.items():
         if layer is not block:
@@ -77,8 +84,10 @@ def convert_blocks(model: nn.Module, options: Options) -> None:
                 setattr(parent, name, converted[child])
 
 
-def convert_block(block: nn.Module, options: Options) -> ConvertedBlock:
-    return _carry_out(_plan("block", block, options, {}))
+def convert_block(
+    block: nn.Module, options: Options, router: own_router.MakeRouter | None = None
+) -> ConvertedBlock:
+    return _carry_out(_plan("block", block, options, {}, router))
 
 
 class _Plan(NamedTuple):
@@ -88,9 +97,12 @@ class _Plan(NamedTuple):
     rules: Rules
     recompute: Recompute
     settings: dict[str, Any]  # Attributes of the experts.
+    router: Router | None  # It is to take the native one's place.
 
 
-def _plan(name: str, block: nn.Module, options: Options, kinds: _Kinds) -> _Plan:
+def _plan(
+    name: str, block: nn.Module, options: Options, kinds: _Kinds, make: own_router.MakeRouter | None
+) -> _Plan:
     if unknown := sorted(options.keys() - Options.__annotations__.keys()):
         raise TypeError(
             f"unknown option {unknown[0]!r}; expected some of {', '.join(Options.__annotations__)}"
@@ -106,6 +118,12 @@ def _plan(name: str, block: nn.Module, options: Options, kinds: _Kinds) -> _Plan
     family, experts, policy = layer._family, layer._stacked, _existing_policy(layer)
     rules = Rules(**family.scoring) if policy is None else policy.rules
 
+    router = None
+    if make is not None and not family.format.is_hashed:
+        router, rules = own_router.build(name, layer, make, rules)
+    if router is not None or layer._own_router is not None:  # The family's limits are its router's.
+        scoring = family.scoring | {"normalize": rules.normalize}
+        family = family._replace(format=RouterFormat(), chooses=True, scoring=scoring)
     given = check_honoured(name, family, options)
     if rules.has_bias and given.get("bias_rate", 0) is None:
         raise ValueError(f"{name} already has a balancing bias; bias_rate=0.0 holds it still")
@@ -115,7 +133,7 @@ def _plan(name: str, block: nn.Module, options: Options, kinds: _Kinds) -> _Plan
     checks.check_number("dropout", settings["dropout"], 0, 1)
     checks.check_option("fused", settings["fused"], (True, False))
     settings["backend"] = given.get("backend", experts.backend)
-    return _Plan(layer, replace(rules, **given), recompute, settings)
+    return _Plan(layer, replace(rules, **given), recompute, settings, router)
 
 
 def _existing_policy(layer: ConvertedBlock) -> RoutingPolicy | None:
@@ -123,12 +141,15 @@ def _existing_policy(layer: ConvertedBlock) -> RoutingPolicy | None:
 
 
 def _carry_out(plan: _Plan) -> ConvertedBlock:
-    layer, rules, recompute, settings = plan
+    layer, rules, recompute, settings, own = plan
     family, router = layer._family, variants(layer._router)[0]
     policy = _existing_policy(layer) or RoutingPolicy(rules, router)
     layer._adopt(policy)
     policy.rules = rules
-    if not family.weighs:
+    if own is not None:
+        own_router.install(layer, own, policy)
+        policy.cannot_replay, router = None, own
+    elif not family.weighs and layer._own_router is None:
         policy.cannot_replay = (
             f"the router of {family.native.__name__} weighs experts by a rule of its own, which "
             "cannot be given another choice"

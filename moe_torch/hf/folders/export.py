@@ -20,7 +20,7 @@ from moe_torch.distributed.mesh.agreement import check_same, gather, together
 from moe_torch.distributed.mesh.sharding import folded_parameters
 from moe_torch.distributed.mesh.sync import state_of
 from moe_torch.hf import private_api
-from moe_torch.hf.blocks import settings
+from moe_torch.hf.blocks import own_router, settings
 from moe_torch.hf.blocks.block import converted_blocks
 from moe_torch.hf.folders import files, publishing
 from moe_torch.hf.folders.configs import write_config
@@ -159,6 +159,14 @@ class Export:
             if key.startswith("experts.adapter.")
             or (key.endswith(BIAS_NAME) and block._has_foreign_bias)
         }
+        for name, block in converted_blocks(self._model).items():
+            for key in own_router.added_tensors(block):
+                old, new = (
+                    f"{internals.plain_name(name)}.{part}.{key}"
+                    for part in (block._family.gate, own_router.STORED_AS)
+                )
+                others[new] = others.pop(old, own[old])
+                added.add(new)
         shapes = {key: value.shape for key, value in others.items() if key not in added}
         # Under tensor_dim a bias for gate and up has a dimension more.
         folded = folded_parameters(self._model)

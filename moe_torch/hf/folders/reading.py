@@ -12,6 +12,7 @@ from moe_torch.formats import packed
 from moe_torch.formats.elements import Matrix
 from moe_torch.formats.packed import Packed
 from moe_torch.hf import private_api
+from moe_torch.hf.blocks.own_router import STORED_AS
 from moe_torch.hf.folders import published
 from moe_torch.hf.folders.files import Files
 from moe_torch.hf.folders.places import Place, Places
@@ -27,7 +28,7 @@ _FOR_ACTIVATIONS = re.compile(
     r".*([._](input|output|[qkv]|prob)_(global_scale|scale|zero_point)|activation_scale)"
 )
 # save_pretrained adds these to a block, where the user allows that stock transformers lacks them.
-_ADDED = re.compile(rf"(.*)\.(experts\.adapter\.\w+|\w+\.{BIAS_NAME})")
+_ADDED = re.compile(rf"(.*?)\.(experts\.adapter\.\w+|{STORED_AS}\..+|\w+\.{BIAS_NAME})")
 DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _KEYS_AT_ONCE = 64
 _SCALE_BITS = 0.5  # For each weight, at most.
@@ -53,7 +54,7 @@ class Reader:
         others: The keys of each other weight that the model uses, by its stored name.
         targets: The model's name for each of those.
         carried: The same keys for the weights that it does not use, which are never read.
-        added: The stored keys of our own adapters and selection biases, by the model's names.
+        added: The stored keys of our own adapters, routers and biases, by the model's names.
         idle: Scales for activations, and biases of zeros, which belong to the folder's scheme.
     """
 

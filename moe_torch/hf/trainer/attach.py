@@ -20,7 +20,13 @@ from moe_torch.hf.wrappers import has_peft_adapter
 from moe_torch.layers.experts.adapter import ExpertAdapter
 from moe_torch.training.aux_loss import with_aux_loss
 from moe_torch.training.bias import update_bias
-from moe_torch.training.gates import find_biases, find_gates, find_rules, has_routers
+from moe_torch.training.gates import (
+    find_gates,
+    find_rules,
+    has_own_routers,
+    has_routers,
+    needs_update,
+)
 from moe_torch.training.stats import routing_stats
 
 Trainer = TypeVar("Trainer")
@@ -32,7 +38,7 @@ def attach(trainer: Trainer, *, per_layer: bool = False) -> Trainer:
     - PEFT's LoRA on the experts is sped up, as by ``accelerate_lora``.
     - The routers' losses are trained, averaged over accumulation steps, in place of the model's
       own and TRL's. They are not part of the reported loss.
-    - Balancing biases are updated after each optimizer step.
+    - Balancing biases and routers with state are updated after each optimizer step.
     - Each log of the training loss gets ``moe/<statistic>``, the mean over layers, and
       ``moe/worst_max_over_mean``.
     - Checkpoints hold all that trains, and a resumed run equals an unbroken one. With adapters
@@ -72,7 +78,7 @@ def attach(trainer: Trainer, *, per_layer: bool = False) -> Trainer:
                 routing_stats(attachment.trainer.model, reset=True)
 
         def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-            if find_rules(attachment.trainer.model) and find_biases(attachment.trainer.model):
+            if needs_update(attachment.trainer.model):
                 update_bias(attachment.trainer.model)
 
         def on_train_end(self, *args: Any, **kwargs: Any) -> None:
@@ -131,7 +137,6 @@ class _Attachment:
 def _prepare(trainer: Any) -> None:
     model = trainer.model
     if vars(trainer).get("_moe_torch_accelerated") is not model:  # Or it would warn again.
-        vars(trainer)["_moe_torch_accelerated"] = model
         accelerate_experts(model)
         if has_peft_adapter(model):
             watch(model)
@@ -143,12 +148,13 @@ def _prepare(trainer: Any) -> None:
                 stacklevel=3,
             )
         reference.match_experts(trainer)
+        vars(trainer)["_moe_torch_accelerated"] = model
     if _is_balanced(model):
         private_api.switch_off_trl_balance_loss(trainer)
 
 
 def _is_balanced(model: nn.Module) -> bool:
-    return any(
+    return has_own_routers(model) or any(
         r.balance_coef or r.sequence_balance_coef or r.has_bias or r.policy != "top_k"
         for r in find_rules(model)
     )

@@ -13,6 +13,7 @@ from moe_torch.distributed.mesh.sync import reshard, whole_group
 from moe_torch.hf.adapters import changes
 from moe_torch.hf.adapters.saving import write_lora
 from moe_torch.hf.blocks.block import converted_blocks
+from moe_torch.hf.blocks.own_router import added_tensors
 from moe_torch.hf.folders import files, publishing
 from moe_torch.hf.folders.reading import Reader
 from moe_torch.hf.folders.schemes import stored_description
@@ -27,9 +28,10 @@ from moe_torch.hf.wrappers import (
     is_peft_model,
     is_transformers_model,
 )
+from moe_torch.layers.common.init import is_dtensor
 from moe_torch.layers.experts.adapter import has_adapters
 from moe_torch.layers.router.policy import BIAS_NAME
-from moe_torch.training.gates import find_biases, has_routers
+from moe_torch.training.gates import find_biases, find_stateful, has_routers
 
 _STATE, _CHOSEN = "moe_torch.safetensors", ".adapter.indices"
 
@@ -73,7 +75,9 @@ class Checkpoints:
             return
         with _without_saving(model):  # The trainer adds the tokenizer and its arguments.
             inner(output_dir, _internal_call=_internal_call)
-        if arguments.should_save and (state := _biases(model) if sharded else _own_state(model)):
+        if arguments.should_save and (
+            state := _routers_state(model) if sharded else _own_state(model)
+        ):
             with publishing.staging(folder) as staged:
                 files.write_tensors(staged / _STATE, state, {})
                 publishing.publish(staged, ())
@@ -199,15 +203,22 @@ def _resumes_alone(model: nn.Module) -> bool:
     return _has_adapters(model) and not is_peft_model(model)
 
 
-def _biases(model: nn.Module) -> dict[str, Tensor]:
-    biases = find_biases(model) if has_routers(model) else {}
-    return {f"{name}.{BIAS_NAME}": bias for name, bias in biases.items()}
+def _routers_state(model: nn.Module) -> dict[str, Tensor]:
+    if not has_routers(model):
+        return {}
+    state = {f"{name}.{BIAS_NAME}": bias for name, bias in find_biases(model).items()}
+    for name, router in find_stateful(model).items():
+        own = router.state_dict(keep_vars=True).keys() & dict(router.named_buffers()).keys()
+        state |= {f"{name}.{key}": router.get_buffer(key) for key in sorted(own)}
+    for name, block in converted_blocks(model).items():
+        state |= {f"{name}.{k}": t for k, t in added_tensors(block).items() if not is_dtensor(t)}
+    return state
 
 
 def _own_state(model: nn.Module) -> dict[str, Tensor]:
     """What changes in training, and the trainer's own loading would miss."""
     if not _resumes_alone(model):
-        return _biases(model)
+        return _routers_state(model)
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     chosen = {name: t for name, t in model.named_buffers() if name.endswith(_CHOSEN)}
-    return {**_biases(model), **trained, **chosen}
+    return {**_routers_state(model), **trained, **chosen}

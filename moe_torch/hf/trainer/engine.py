@@ -16,7 +16,7 @@ from moe_torch.hf.trainer import private_api
 from moe_torch.hf.trainer.parallel import is_parallel
 from moe_torch.hf.wrappers import base_of
 from moe_torch.layers.experts.mlp import MLPExperts
-from moe_torch.training.gates import find_rules
+from moe_torch.training.gates import find_rules, has_own_routers
 
 _REFUSAL = "use_vllm would generate with another policy, as"
 
@@ -80,4 +80,6 @@ def _unknown_to_trl(model: nn.Module) -> str | None:
             return "packed or offloaded experts"
         if isinstance(module, MLPExperts) and (module.storage.sharding or module.storage.rounding):
             return "sharded or rounded experts"
+    if has_own_routers(model):
+        return "a router of your own"
     return "the balancing biases" if any(rules.bias_rate for rules in find_rules(model)) else None

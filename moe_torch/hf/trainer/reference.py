@@ -16,7 +16,7 @@ from moe_torch.layers.experts.lora import find_adapters
 from moe_torch.layers.experts.mlp import MLPExperts, find_experts
 from moe_torch.layers.experts.weights import hold
 from moe_torch.ops.offload import Prefetcher
-from moe_torch.training.gates import find_rules
+from moe_torch.training.gates import find_rules, find_stateful, has_own_routers, has_routers
 
 
 def check(trainer: Any) -> None:
@@ -27,6 +27,11 @@ def check(trainer: Any) -> None:
         raise ValueError(
             "bias_rate would also move the routing of this trainer's reference model, which shares "
             "the routers; balance with balance_coef instead"
+        )
+    for router in find_stateful(model).values() if has_routers(model) else ():
+        raise ValueError(
+            f"{type(router).__name__}.update would also move the routing of this trainer's "
+            "reference model, which shares the routers; pass ref_model=, or use add_lora"
         )
     for path, module, _ in base_modules(base_of(model)):
         if any(parameter.requires_grad for parameter in module.parameters(recurse=False)):
@@ -41,9 +46,17 @@ def match_experts(trainer: Any) -> None:
     model, reference = trainer.model, private_api.reference_of(trainer)
     is_packed = any(isinstance(m, MLPExperts) and m.storage.is_packed for m in model.modules())
     roundings = settings.roundings(model)
+    is_source = reference is not None and vars(reference).get("name_or_path") == vars(
+        base_of(model)
+    ).get("name_or_path")
+    if is_source and has_own_routers(model) and not converted_blocks(reference):
+        raise ValueError(
+            "the trainer's reference model has the family's routers, and the policy yours. Pass "
+            "ref_model=, loaded as the policy was; or call replace_moe_layer on trainer.ref_model"
+        )
     if reference is None or not (is_packed or roundings) or converted_blocks(reference):
         return
-    if vars(reference).get("name_or_path") != vars(base_of(model)).get("name_or_path"):
+    if not is_source:
         return  # The user has chosen another model.
     is_used = vars(trainer.args).get("precompute_ref_log_probs")
     if is_used or (is_packed and (is_parallel(model) or _is_tuned(model))):

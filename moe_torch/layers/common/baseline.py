@@ -45,6 +45,12 @@ def forget(model: nn.Module, key: str) -> None:
     vars(model.get_submodule(path)).get(_MARKS, {}).pop(name, None)
 
 
+def copy_marks(source: nn.Module, target: nn.Module) -> None:
+    """For a module that takes over another's own tensors."""
+    if _MARKS in vars(source):
+        vars(target)[_MARKS] = dict(vars(source)[_MARKS])
+
+
 def changed(model: nn.Module) -> Iterator[tuple[str, nn.Module, Tensor]]:
     """Each tensor that trains or has changed, with its name and module, but for PEFT's own."""
     for path, module, is_wrapped in base_modules(model):

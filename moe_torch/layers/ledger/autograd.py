@@ -36,12 +36,13 @@ class Measures(NamedTuple):
 
     slots: Tensor | None = None
     losses: Tensor | None = None
+    tokens: Tensor | int | None = None  # A compiled graph has a tensor.
     histogram: Tensor | None = None
     names: str = ""
 
 
 def bias_of_first_run(bias: Tensor, ledger: Ledger, logits: Tensor) -> Tensor:
-    """A copy of the selection bias: in a recomputation, as it was before any ``update_bias``."""
+    """A copy of a router's buffer: in a recomputation, as it was before any ``update_bias``."""
     copy: Tensor
     if torch.compiler.is_compiling():
         copy = _bias_op(bias, ledger.key, logits.detach())
@@ -119,7 +120,7 @@ def _differentiate(
 
 
 def _gradients(ctx: Any, grad: Tensor, scale: Tensor, slope: Tensor) -> tuple[Tensor | None, ...]:
-    return grad, scale if ctx.has_local else None, slope if ctx.has_global else None, *[None] * 7
+    return grad, scale if ctx.has_local else None, slope if ctx.has_global else None, *[None] * 8
 
 
 class _Account(torch.autograd.Function):
@@ -145,9 +146,9 @@ class _Account(torch.autograd.Function):
 class _CompiledAccount(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weights: Tensor, local: Tensor | None, *rest: Any) -> Tensor:
-        _, probs, weight, key, slots, values, histogram, ctx.names = rest
+        _, probs, weight, key, slots, values, tokens, histogram, ctx.names = rest
         ctx.has_local, ctx.has_global = local is not None, probs is not None
-        ctx.save_for_backward(key, slots, values, probs, weight, histogram)
+        ctx.save_for_backward(key, slots, values, probs, weight, tokens, histogram)
         return weights.clone()
 
     @staticmethod
@@ -181,11 +182,12 @@ def _count_op(
     key: Tensor,
     slots: Tensor | None,
     values: Tensor | None,
+    tokens: Tensor | None,
     histogram: Tensor | None,
     names: str,
 ) -> Tensor:
     if (ledger := handles.find(key)) is not None:
-        account_in_forward(weights, ledger, Measures(slots, values, histogram, names))
+        account_in_forward(weights, ledger, Measures(slots, values, tokens, histogram, names))
     return weights.clone()
 
 
@@ -198,12 +200,13 @@ def _backward_op(
     values: Tensor,
     probs: Tensor | None,
     weight: Tensor | None,
+    tokens: Tensor,
     histogram: Tensor | None,
     names: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
     if (ledger := handles.find(key)) is None:
         return grad.clone(), *_no_losses(values, probs)
-    tally = Tally(slots, values, histogram, names, is_remade=True)
+    tally = Tally(slots, values, tokens, histogram, names, is_remade=True)
     scale, slope = _differentiate(ledger, tally, has_loss, probs, weight)
     return grad.clone(), scale, slope
 

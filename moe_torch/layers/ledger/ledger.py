@@ -19,6 +19,9 @@ from moe_torch.layers.common.first_run import as_in_first_run, backward_notes
 from moe_torch.layers.common.protocols import Dispatcher, LocalDispatcher
 from moe_torch.layers.ledger.global_load import StepCounts
 from moe_torch.layers.ledger.loss_scale import running_scale
+from moe_torch.layers.ledger.statistics import size_of
+
+_PATIENCE = 1000  # No step has so many microbatches.
 
 
 class Window(IntEnum):
@@ -35,12 +38,23 @@ class Tally:
     """What one forward adds to a ``Ledger``."""
 
     slots: Tensor
-    losses: Tensor  # Three are for ``Ledger.losses``, and then one is for each of the names.
+    losses: Tensor  # Three are for ``Ledger.losses``, and the others for the names in turn.
+    tokens: Tensor | int  # The real ones. A number spares the device a launch.
     histogram: Tensor | None = None
     names: str = ""  # They are separated by spaces, as an operator takes no list of strings.
     # A reentrant checkpoint and a compiled graph make a forward's tally anew in each backward pass.
     is_remade: bool = False
     counted: bool = False
+
+
+@dataclass
+class Progress:
+    """What the host knows of the counted forwards."""
+
+    forwards: int = 0  # These two are of the statistics' window.
+    tokens: Tensor | int = 0
+    waiting: int = 0  # The forwards since ``update_bias``.
+    moves_bias: bool = False
 
 
 class Ledger(internals.CastAwareModule):
@@ -50,6 +64,7 @@ class Ledger(internals.CastAwareModule):
         counts: ``[windows, E]``, this rank's slots.
         losses: The sums of the balance and the z losses, and how many forwards they cover.
         named_losses: For each other loss, its sum and how many forwards that covers.
+        statistics: This rank's sums of what ``choose`` has added, as ``statistics.py`` holds them.
         histogram: This rank's for the quantile rule, if any forward has added one.
         fixed_scale: Multiplies the auxiliary losses where no ``with_aux_loss`` does.
         numbering: A digest of how the experts have been renumbered; 0 if they have not.
@@ -64,6 +79,8 @@ class Ledger(internals.CastAwareModule):
         self.counts = torch.zeros(len(Window), num_experts, dtype=torch.int64, device="cpu")
         self.losses = torch.zeros(3, dtype=torch.float64, device="cpu")
         self.named_losses: dict[str, Tensor] = {}
+        self.statistics: dict[str, Tensor] = {}
+        self.progress = Progress()
         self.histogram: Tensor | None = None
         self.fixed_scale: float | None = None
         self.numbering = 0
@@ -85,7 +102,8 @@ class Ledger(internals.CastAwareModule):
         """Clear all counts."""
         self.counts.zero_()
         self.losses.zero_()
-        self.named_losses, self.histogram = {}, None
+        self.named_losses, self.statistics, self.histogram = {}, {}, None
+        self.progress = Progress(moves_bias=self.progress.moves_bias)
         self.end_step()
 
     def end_step(self) -> None:
@@ -119,12 +137,24 @@ class Ledger(internals.CastAwareModule):
         load = self.current_histogram() if rule == "quantile" else self.counts[Window.BIAS].clone()
         self.histogram = None
         self.counts[Window.BIAS].zero_()
-        self._unseen_are_stale = self._unseen > 0
         return load
+
+    def note_update(self) -> None:
+        """``update_bias`` has taken what it needs."""
+        self.statistics, self.progress.waiting = {}, 0
+        self._unseen_are_stale = self._unseen > 0
+
+    def check_no_statistics(self, name: str) -> None:
+        """Nothing tells which of them have an entry for each expert."""
+        if self.statistics:
+            raise ValueError(
+                f"the router of {name} holds statistics for its experts as they are numbered now; "
+                "call update_bias first"
+            )
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def bias_of_first_run(self, bias: Tensor) -> Tensor:
-        """A copy of the selection bias: in a recomputation, as it was in the forward."""
+        """A copy of a router's buffer: in a recomputation, as it was in the forward."""
         now = bias.clone()  # In both runs, as selective checkpointing matches their operations.
 
         def first_run() -> Tensor:
@@ -215,10 +245,21 @@ class Ledger(internals.CastAwareModule):
         self._move(tally.slots.device)  # No hook shows load_state_dict(assign=True).
         self.counts.add_(tally.slots)
         self.losses.add_(tally.losses[:3] if tally.names else tally.losses)
-        for position, name in enumerate(tally.names.split(), 3):
-            value = tally.losses[position : position + 1]
-            entry = torch.cat([value, torch.ones_like(value)]).to(self.losses)
-            self.named_losses[name] = _sum(self.named_losses.get(name), entry)
+        position, progress = 3, self.progress
+        for name in tally.names.split():
+            size = size_of(name)
+            value = tally.losses[position : (position := position + (size or 1))].to(self.losses)
+            sums = self.statistics if size else self.named_losses
+            entry = value if size else torch.cat([value, torch.ones_like(value)])
+            sums[name] = _sum(sums.get(name), entry)
+        progress.forwards, progress.waiting = progress.forwards + 1, progress.waiting + 1
+        progress.tokens = progress.tokens + tally.tokens
+        if progress.waiting == _PATIENCE and (progress.moves_bias or self.statistics):
+            warnings.warn(
+                f"a router has trained on {_PATIENCE} batches, and its bias or state has not "
+                "moved; call moe_torch.update_bias(model) after each optimizer step",
+                stacklevel=1,
+            )
         if tally.histogram is not None:
             self.histogram = _sum(self.histogram, tally.histogram)
 
@@ -232,6 +273,8 @@ class Ledger(internals.CastAwareModule):
             self.counts = self.counts.to(device)
             self.losses = (self.losses.float() if device.type == "mps" else self.losses).to(device)
             self._step.move(device)
+            if isinstance(tokens := self.progress.tokens, Tensor):
+                self.progress.tokens = tokens.to(device)
 
 
 def _sum(total: Tensor | None, addend: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Running a ``Router`` subclass's ``choose``: its inputs, its losses, and checks of its result."""
+"""Running a ``Router`` subclass's ``choose``: its inputs, what it adds, and checks of it."""
 
 import inspect
 import threading
@@ -54,9 +54,24 @@ class Inputs(NamedTuple):
 class Call:
     """What ``choose`` reads from its router and adds to it, for the length of one call."""
 
-    def __init__(self, rules: Rules, bias: Tensor | None) -> None:
-        self.rules, self.bias = rules, bias
+    def __init__(self, rules: Rules, buffers: Mapping[str, Tensor]) -> None:
+        self.rules, self.buffers = rules, buffers
+        # It reads these, so that a write changes nothing, and shows however it was made.
+        self.copies = {name: tensor.clone() for name, tensor in buffers.items()}
         self.losses: dict[str, Tensor] = {}
+        self.statistics: dict[str, Tensor] = {}
+
+    def add_statistic(self, owner: str, name: str, value: Tensor) -> None:
+        if not (isinstance(name, str) and name.isidentifier()) or name in self.statistics:
+            raise ValueError(
+                f"{owner}.add_statistic got name={name!r}; use a word such as 'cutoff', once in a "
+                "call of choose"
+            )
+        if not isinstance(value, Tensor) or value.is_complex():
+            raise TypeError(
+                f"{owner}.add_statistic got {_described(value)} for {name!r}; pass a real tensor"
+            )
+        self.statistics[name] = value.detach().clone()
 
     def add_loss(self, owner: str, name: str, value: Tensor) -> None:
         if not (isinstance(name, str) and name.isidentifier()) or name in _OWN_LOSSES:
@@ -100,12 +115,21 @@ class RunningCall:
 
 
 class OwnChoice(NamedTuple):
-    """A subclass's ``choose``, with the inputs of one forward."""
+    """A subclass's ``choose``, with the inputs of one forward.
+
+    Attributes:
+        buffers: The router's own, but for the selection bias.
+        nested: Those of its children, which ``choose`` reads themselves.
+        has_state: Whether the class has an ``update``.
+    """
 
     owner: str
     choose: Callable[..., Any]
     inputs: Mapping[str, Any]
     running: RunningCall
+    buffers: Mapping[str, Tensor]
+    nested: Mapping[str, Tensor]
+    has_state: bool
 
     def __call__(
         self, call: Call, logits: Tensor, mask: Tensor | None, replayed: Tensor | None
@@ -117,7 +141,10 @@ class OwnChoice(NamedTuple):
             replayed = self._completed(call, logits, mask, replayed)
         # A copy, or a change in place would also change what the result is compared with.
         given = None if replayed is None else replayed.clone()
+        before = {**call.buffers, **{name: t.clone() for name, t in self.nested.items()}}
         result = self.running.run(call, lambda: self.choose(logits, mask, given, **self.inputs))
+        for name, after in {**call.copies, **self.nested}.items():
+            _require(is_same(before[name], after), write_refusal(self.owner, name))
         weights, indices = self._checked(result, logits, mask)
         if replayed is not None:
             same = (
@@ -139,7 +166,7 @@ class OwnChoice(NamedTuple):
         unrecorded = (replayed == UNRECORDED).any(-1, keepdim=True)
         if unrecorded.any():
             with torch.no_grad():
-                own = self(Call(call.rules, call.bias), logits, mask, None).indices
+                own = self(Call(call.rules, call.buffers), logits, mask, None).indices
             checks.check_shape("record.indices", replayed, own.shape, f"as {self.owner} chooses")
             replayed = torch.where(unrecorded, own, replayed)
         return replayed.masked_fill(~mask[..., None], -1)
@@ -169,11 +196,24 @@ class OwnChoice(NamedTuple):
         return Routing(weights, checks.checked_indices(indices, num_experts))
 
 
+def write_refusal(owner: str, name: str) -> str:
+    return (
+        f"{owner}.choose changes the buffer {name}, which a recomputation would change again; give "
+        "the value to self.add_statistic, and change it in a method update(self, statistics)"
+    )
+
+
+def is_same(first: Tensor, second: Tensor) -> Tensor:
+    if first.shape != second.shape:
+        return first.new_zeros((), dtype=torch.bool)
+    return ((first == second) | (first != first) & (second != second)).all()
+
+
 def _require(holds: Tensor, message: str) -> None:
     if checks.is_readable(holds):
         if not holds:
             raise ValueError(message)
-    elif not checks.in_transform(holds):
+    elif not (checks.in_transform(holds) or holds.is_meta):
         internals.assert_on_device(holds, message)
 
 

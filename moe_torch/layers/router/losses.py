@@ -1,6 +1,5 @@
 """A training forward's counts and auxiliary losses."""
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -15,6 +14,8 @@ from moe_torch.layers.common.init import local_part
 from moe_torch.layers.common.peft_wrappers import router_weight
 from moe_torch.layers.ledger.autograd import Losses, Measures
 from moe_torch.layers.ledger.ledger import Ledger
+from moe_torch.layers.ledger.statistics import entries_of
+from moe_torch.layers.router.custom_choice import Call
 from moe_torch.layers.router.rules import Coefficients, Rules
 from moe_torch.layers.router.split_sequence_loss import whole_sequence_loss
 from moe_torch.ops import balance as fused
@@ -34,13 +35,17 @@ def measure(
     rules: Rules,
     coefficients: Coefficients,
     bias: Tensor | None,
-    added: Mapping[str, Tensor],
+    call: Call | None,
     gate: nn.Module,
     tokens: Tokens,
     ledger: Ledger,
 ) -> tuple[Measures, Losses]:
-    """What a forward adds to the ledger, and the losses to train. ``choose`` has ``added`` some."""
+    """What a forward adds to the ledger, and the losses to train, with those of a ``call``."""
     logits, mask, _, chosen, kept = tokens
+    added, statistics = ({}, {}) if call is None else (call.losses, call.statistics)
+    real: Tensor | int = logits.numel() // logits.shape[-1] if mask is None else mask.sum()
+    if mask is None and (statistics or torch.compiler.is_compiling()):
+        real = logits.new_full((), real, dtype=torch.int64)  # type: ignore[arg-type]
     histogram = None
     if rules.bias_rule == "quantile" and bias is not None:
         histogram = moe_core.quantile_histogram(
@@ -48,10 +53,10 @@ def measure(
         )
 
     scope = rules.balance
-    has_more = added or rules.balances_sequences or scope == "global"
+    has_more = added or statistics or rules.balances_sequences or scope == "global"
     if not has_more and fused.suits(logits, rules.backend):
         loss, slots, values = _measure_fused(rules, coefficients, tokens)
-        return Measures(slots, values, histogram), Losses(loss)
+        return Measures(slots, values, real, histogram), Losses(loss)
 
     counts = moe_core.expert_counts(chosen.indices, rules.num_experts)
     left = counts if kept is chosen else moe_core.expert_counts(kept.indices, len(counts))
@@ -77,7 +82,9 @@ def measure(
         losses = Losses(losses.local, weighted, probs.detach(), _trained_weights(gate))
     values = torch.stack([balance, z, torch.ones_like(z), *named.values()]).detach()
     slots = torch.stack([counts, counts, counts, left])
-    return Measures(slots, values, histogram, " ".join(named)), losses
+    entries = entries_of(statistics, real > 0, values) if statistics else {}  # type: ignore[arg-type]
+    values = torch.cat([values, *entries.values()]) if entries else values
+    return Measures(slots, values, real, histogram, " ".join([*named, *entries])), losses
 
 
 def _measure_fused(

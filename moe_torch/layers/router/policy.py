@@ -1,6 +1,6 @@
 """From logits to a ``Routing``, with losses and counts: a router without its projection."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from moe_torch.layers.ledger.autograd import (
 from moe_torch.layers.ledger.ledger import Ledger
 from moe_torch.layers.router.custom_choice import Call, OwnChoice
 from moe_torch.layers.router.losses import Tokens, measure
-from moe_torch.layers.router.replay import Recorder
+from moe_torch.layers.router.replay import Recorder, without_filler
 from moe_torch.layers.router.rules import Coefficients, Rules
 
 BIAS_NAME = "e_score_correction_bias"
@@ -41,9 +41,14 @@ class RoutingPolicy(nn.Module):
 
     def __init__(self, rules: Rules, gate: nn.Module) -> None:
         super().__init__()
-        self.rules = rules
         self.ledger = Ledger(rules.num_experts, gate, router_weight(gate).device)
+        self.rules = rules
         self.recorder = Recorder()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "rules":
+            self.ledger.progress.moves_bias = bool(value.bias_rate)
 
     def forward(
         self,
@@ -96,10 +101,15 @@ class RoutingPolicy(nn.Module):
             noisy = rules.add_noise(logits, coefficients)
         # A recomputation must replay what its forward did, although no block is open any more.
         replayed = recorder.replayed(noisy) if may_repeat or recorder.has_replayed else None
-        losses: dict[str, Tensor] = {}
+        if replayed is not None and own is None and rules.policy != "expert_choice":
+            replayed = without_filler(replayed)
+        call = None
         if own is not None:
-            call = Call(rules, bias)
-            chosen, losses = own(call, noisy, mask, replayed), call.losses
+            buffers = own.buffers
+            if own.has_state and (training or may_repeat):
+                buffers = {n: bias_of_first_run(t, self.ledger, logits) for n, t in buffers.items()}
+            call = Call(rules, buffers if bias is None else {**buffers, BIAS_NAME: bias})
+            chosen = own(call, noisy, mask, replayed)
         elif native is None or rules.perturbs(self.training):
             chosen = rules.choose(noisy, bias, mask, self.training, replayed)
         else:
@@ -116,7 +126,7 @@ class RoutingPolicy(nn.Module):
         if learning:
             ledger, wide = self.ledger, logits if logits.dtype == torch.float64 else logits.float()
             tokens = Tokens(wide, mask, sequence_ids, chosen, kept)
-            measured = measure(rules, coefficients, bias, losses, gate, tokens, ledger)
+            measured = measure(rules, coefficients, bias, call, gate, tokens, ledger)
             weights = account(weights, ledger, *measured)
         elif training:
             weights = account_in_forward(weights, self.ledger, Measures())
@@ -197,14 +207,21 @@ class GateOwner:
 
 
 def keeping_fp32(
-    cast: internals.Cast, bias: Tensor | None, parameters: bool = False
+    cast: internals.Cast,
+    bias: Tensor | None,
+    parameters: bool = False,
+    state: Sequence[Tensor] = (),
 ) -> internals.Cast:
-    """Exempt a selection bias from a module's cast; with ``parameters``, keep all else in fp32."""
+    """Exempt a selection bias from a module's cast.
+
+    Its ``state`` stays in at least fp32, and with ``parameters`` all else does.
+    """
 
     def convert(tensor: Tensor) -> Tensor:
         result = cast(tensor)
+        is_wide = parameters or any(tensor is each for each in state)
         # In bf16, steps of 0.001 vanish from a bias near 1.
-        exempt = tensor is bias or (parameters and result.element_size() < 4)
+        exempt = tensor is bias or (is_wide and result.element_size() < 4)
         changed = result.dtype != tensor.dtype
         return tensor.to(result.device, torch.float32) if exempt and changed else result
 

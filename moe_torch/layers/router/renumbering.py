@@ -34,6 +34,7 @@ def router_tensors(layer: str, router: Any) -> RouterTensors:
         raise ValueError(f"{who} has renumbering={declared!r}; map names to one of {_ROLES}")
     tensors, unsaved = _tensors_of(router)
     roles: dict[str, str | None] = dict.fromkeys(("weight", "bias", BIAS_NAME), "rows")
+    roles |= router._pretrained or {}
     for name, role in (declared or {}).items():
         if not (keys := [key for key in tensors if f"{key}.".startswith(f"{name}.")]):
             raise ValueError(f"{who} names {name!r} in renumbering, but has no such tensor")
@@ -97,10 +98,11 @@ def _treats_experts_alike(router: Any) -> bool:
     generator = torch.Generator().manual_seed(0)
     count, groups = rules.num_experts, rules.groups[0] if rules.groups else 1
     logits = torch.randn(2, 32, count, generator=generator).to(device)
-    bias = torch.zeros(count, device=device) if rules.has_bias else None
+    bias = {BIAS_NAME: torch.zeros(count, device=device)} if rules.has_bias else {}
+    own = router._own_choice({})
 
     def choose(logits: Tensor) -> Tensor:
-        routing = router._own_choice({})(Call(rules, bias), logits, None, None)
+        routing = own(Call(rules, {**own.buffers, **bias}), logits, None, None)
         return routing_map(routing, count)[0]
 
     was_training, router.training = router.training, False  # Without its noise.

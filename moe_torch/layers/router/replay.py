@@ -124,18 +124,10 @@ class Replay:
             self._cursor, places = None, places.to(self._indices.device)
             found = self._indices.flatten(0, 1)[places.clamp(min=0)]
             return found.masked_fill(places[..., None] < 0, UNRECORDED)
-        problem = f"row {places} of input_ids holds a sequence that record does not"
-        self._cursor = self._cursor or 0
-        try:
-            indices = self._in_turn(shape, one_more=False)
-        except ValueError:
-            raise ValueError(f"{problem}; replay the record of the rollout that made it") from None
-        warnings.warn(
-            f"{problem}, so its experts are replayed by position; if that is meant, pass "
-            "RoutingRecord(record.indices)",
-            stacklevel=1,
+        raise ValueError(
+            f"row {places} of input_ids holds a sequence that record does not; replay the record "
+            "of the rollout that made it. To replay by position, pass RoutingRecord(record.indices)"
         )
-        return indices
 
     def _in_turn(self, want: tuple[int, ...], one_more: bool) -> Tensor:
         """The next positions of the sequence; after the last, the first again."""
@@ -165,6 +157,13 @@ class Replay:
             )
         self._cursor = 0 if stop == have[-1] else stop
         return self._indices[..., start:stop, :]
+
+
+def without_filler(indices: Tensor) -> Tensor:
+    """An engine fills the rows for which it has no route with one number, which no top-k gives."""
+    first = indices[..., :1]
+    is_filler = (indices == first).all(-1, keepdim=True) if indices.shape[-1] > 1 else first < 0
+    return indices.masked_fill(is_filler, UNRECORDED)
 
 
 class Recorder:

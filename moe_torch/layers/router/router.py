@@ -9,7 +9,13 @@ from torch import Tensor, nn
 from moe_core import Routing, checks
 from moe_torch import internals
 from moe_torch.layers.common.init import check_sizes, checked_factory, initialize, weight_std
-from moe_torch.layers.router.custom_choice import Call, Inputs, OwnChoice, RunningCall
+from moe_torch.layers.router.custom_choice import (
+    Call,
+    Inputs,
+    OwnChoice,
+    RunningCall,
+    write_refusal,
+)
 from moe_torch.layers.router.policy import BIAS_NAME, RoutingPolicy, keeping_fp32
 from moe_torch.layers.router.rules import SETTINGS, Rules, loss_coefficients
 from moe_torch.ops.wide_linear import wide_linear
@@ -23,7 +29,8 @@ class Router(internals.CastAwareModule):
 
     It computes in at least fp32, under autocast too. The logits that it returns and that enter its
     losses are those before noise; losses and counts are those before dropping. Train the losses
-    with ``with_aux_loss``. For a rule of your own, subclass it and override ``choose``.
+    with ``with_aux_loss``. For a rule of your own, subclass it and override ``choose``, and
+    for one with state also ``update``.
 
     Each setting of the choice and the losses but ``policy`` is an attribute, which can be assigned
     as in ``configure_routers``.
@@ -73,6 +80,11 @@ class Router(internals.CastAwareModule):
 
     bias: nn.Parameter | None
     e_score_correction_bias: Tensor | None
+    _has_own_choice = _has_state = False
+    # In a converted model: the renumbering of each tensor that it has taken over, and the child
+    # that projects, if the family has one.
+    _pretrained: dict[str, str] | None = None
+    _projection: str | None = None
 
     def __init__(
         self,
@@ -132,9 +144,12 @@ class Router(internals.CastAwareModule):
             backend=backend,
             **loss_coefficients(balance_coef, z_coef, bias_rate is not None or bias_rule != "sign"),
         )
-        self._has_own_choice = type(self).choose is not Router.choose
-        self._inputs = Inputs.of(type(self).__name__, self.choose)
         self._running = RunningCall()
+        self._has_own_choice = type(self).choose is not Router.choose
+        self._has_state = type(self).update is not Router.update
+        self._inputs = Inputs.of(type(self).__name__, self.choose)
+        coefficients = {"balance_coef": balance_coef, "z_coef": z_coef}
+        self._default_losses = [name for name, value in coefficients.items() if value is None]
         if self._has_own_choice:
             internals.try_compiler()
         self.hidden_size, self.num_experts = hidden_size, num_experts
@@ -164,6 +179,7 @@ class Router(internals.CastAwareModule):
         mask: Tensor | None = None,
         *,
         sequence_ids: Tensor | None = None,
+        _bias: Tensor | None = None,
         **inputs: Any,
     ) -> tuple[Tensor, Routing]:
         """Route ``x[..., hidden]``.
@@ -183,19 +199,28 @@ class Router(internals.CastAwareModule):
             checks.check_device("x", x, "the router", weight)
         if sequence_ids is not None and "sequence_ids" in self._inputs.names:
             inputs["sequence_ids"] = sequence_ids
+        if "hidden_states" in self._inputs.names and "hidden_states" not in inputs:
+            real = None if mask is None else checks.checked_mask(mask, "x", x)
+            inputs["hidden_states"] = x if real is None else x.masked_fill(~real[..., None], 0)
         if inputs or self._inputs.required:
             self._inputs.check(type(self).__name__, inputs)
         own = self._own_choice(inputs) if self._has_own_choice else None
-        logits = wide_linear(x, weight, self.bias, mask, policy.rules.backend)
-        return logits, policy(logits, self, mask, sequence_ids=sequence_ids, own=own)
+        if self._projection is None:
+            logits = wide_linear(x, weight, self.bias, mask, policy.rules.backend)
+        else:  # It is called, as PEFT may have adapted it.
+            logits = getattr(self, self._projection)(x.to(weight.dtype)).to(
+                checks.wide_dtype(x.dtype)
+            )
+        return logits, policy(logits, self, mask, bias=_bias, sequence_ids=sequence_ids, own=own)
 
     def choose(self, logits: Tensor, mask: Tensor | None, indices: Tensor | None = None) -> Routing:
         """Give each token its experts and their weights; here, as the settings say.
 
-        An override can take more inputs, as keywords that the layer is then called with. It can
-        return any number of slots, and leave some empty with the index -1. Padding's slots are
-        emptied afterwards, and then capacity, counts and losses apply. It runs again under
-        checkpointing, so it must change no state, and draw only from torch's own generator.
+        An override can take more inputs, as keywords that the layer is then called with. One called
+        ``hidden_states`` gets the router's own input, with zeros for padding. It can return any
+        number of slots, and leave some empty with the index -1. Padding's slots are emptied
+        afterwards, and then capacity, counts and losses apply. It runs again under checkpointing,
+        so it must leave changes of state to ``update``, and draw only from torch's own generator.
 
         Args:
             logits: ``[..., experts]``, in at least fp32, with any noise.
@@ -224,30 +249,85 @@ class Router(internals.CastAwareModule):
             name: Its key in ``losses`` of ``routing_stats``.
             value: One number, times its coefficient, and with padding left out.
         """
-        if (call := self._running.get()) is None:
-            raise RuntimeError(
-                f"{type(self).__name__}.add_loss works only inside choose, during a forward"
+        self._call("add_loss").add_loss(type(self).__name__, name, value)
+
+    def add_statistic(self, name: str, value: Tensor) -> None:
+        """From inside ``choose``, report a value whose mean ``update`` is to get.
+
+        Each training forward with a real token counts once, however it is recomputed.
+
+        Args:
+            name: Its key in ``statistics``.
+            value: Of the same shape in each forward, and with padding left out. It is detached.
+        """
+        if not self._has_state:
+            raise TypeError(
+                f"{type(self).__name__} adds the statistic {name!r}, which nothing would read; "
+                "give the class a method update(self, statistics)"
             )
-        call.add_loss(type(self).__name__, name, value)
+        self._call("add_statistic").add_statistic(type(self).__name__, name, value)
+
+    def update(self, statistics: dict[str, Tensor]) -> None:
+        """Change the router's own buffers, once in a step. Here it does nothing.
+
+        ``update_bias`` calls it without gradients, if a training forward has run since. Every rank
+        gets the same values. Floating-point buffers of a class that overrides it stay in fp32 when
+        the model is cast, and a recomputed forward sees them as its first run did.
+
+        Args:
+            statistics: The means of what ``add_statistic`` was given, over the step's forwards on
+                all ranks, in at least fp32.
+
+        Example:
+            >>> from moe_torch import update_bias
+            >>> class Centered(Router):
+            ...     def __init__(self, *args, **options):
+            ...         super().__init__(*args, balance_coef=0.0, z_coef=0.0, **options)
+            ...         self.register_buffer("center", torch.zeros(self.num_experts))
+            ...
+            ...     def choose(self, logits, mask, indices=None):
+            ...         self.add_statistic("mean", logits[mask].mean(0))
+            ...         return super().choose(logits - self.center, mask, indices)
+            ...
+            ...     def update(self, statistics):
+            ...         self.center.lerp_(statistics["mean"], 0.01)
+            >>> router = Centered(16, 8, 2)
+            >>> router(torch.ones(5, 16))[1].weights.sum().backward()
+            >>> update_bias(router)
+            >>> torch.allclose(router.center, 0.01 * router.weight.sum(1))
+            True
+        """
 
     def extra_repr(self) -> str:
         return f"hidden_size={self.hidden_size}, bias={self.bias is not None}"
 
-    # Settings read and write the rules. Inside ``choose`` they and the selection bias are the
-    # forward's, also in a recomputation. A subclass may use such a name for a tensor or a child.
+    # Settings read and write the rules. Inside ``choose`` they and the buffers are the forward's,
+    # also in a recomputation. A subclass may use a setting's name for a tensor or a child.
 
     _settings: frozenset[str] = frozenset()
 
     def __getattr__(self, name: str) -> Any:
         if name in self._settings:
             return getattr(self._rules(), name)
-        if name == BIAS_NAME and self._has_own_choice and (call := self._running.get()) is not None:
-            return call.bias
+        if (
+            self._has_own_choice
+            and (call := self._running.get()) is not None
+            and name in call.copies
+        ):
+            return call.copies[name]
+        if self._projection is not None and name in ("weight", "bias"):
+            return getattr(super().__getattr__(self._projection), name)
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "choose":
             raise TypeError(f"{type(self).__name__}.choose cannot be assigned; write a subclass")
+        if (
+            self._has_own_choice
+            and (call := self._running.get()) is not None
+            and name in call.copies
+        ):
+            raise ValueError(write_refusal(type(self).__name__, name))
         if name in self._settings and not isinstance(value, (nn.Parameter, nn.Buffer, nn.Module)):
             self._planned({name: value})()
         else:
@@ -287,8 +367,31 @@ class Router(internals.CastAwareModule):
 
         return carry_out
 
+    def _call(self, method: str) -> Call:
+        if (call := self._running.get()) is None:
+            raise RuntimeError(
+                f"{type(self).__name__}.{method} works only inside choose, during a forward"
+            )
+        return call
+
     def _own_choice(self, inputs: Mapping[str, Any]) -> OwnChoice:
-        return OwnChoice(type(self).__name__, self.choose, inputs, self._running)
+        every = dict(self.named_buffers())
+        own = {name: t for name, t in every.items() if "." not in name and name != BIAS_NAME}
+        nested = {name: t for name, t in every.items() if "." in name}
+        owner = type(self).__name__
+        return OwnChoice(owner, self.choose, inputs, self._running, own, nested, self._has_state)
+
+    def _route_logits(self, logits: Tensor) -> Routing:
+        """For ``moe_core.testing``, whose tokens are logits. They also give hidden states."""
+        inputs, logits = {}, logits.to(checks.wide_dtype(logits.dtype))
+        if "hidden_states" in self._inputs.names:
+            columns = torch.arange(self.hidden_size, device=logits.device) % self.num_experts
+            inputs["hidden_states"] = logits.detach().tanh()[..., columns].to(self.weight.dtype)
+        own = self._own_choice(inputs) if self._has_own_choice else None
+        routing: Routing = self.policy(logits, self, own=own)
+        return routing
 
     def _intercept_cast(self, cast: internals.Cast) -> internals.Cast:
-        return keeping_fp32(cast, self.e_score_correction_bias, self.keep_fp32)
+        own = self.buffers(recurse=False) if self._has_state else ()
+        state = [t for t in own if t.is_floating_point() and t is not self.e_score_correction_bias]
+        return keeping_fp32(cast, self.e_score_correction_bias, self.keep_fp32, state)

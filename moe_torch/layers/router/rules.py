@@ -202,12 +202,14 @@ class Rules:
         )
 
     def weigh(self, logits: Tensor, mask: Tensor | None, indices: Tensor) -> Routing:
-        by_experts = self.policy == "expert_choice"
+        """For any number of slots, which a ``choose`` of the user's own can have."""
+        checks.check_integer("indices", indices)
+        normalize = self.top_k > 1 if self.normalize is None else self.normalize
         return moe_core.route(
             logits,
-            self.num_experts if by_experts else self.top_k,
+            indices.shape[-1] if indices.dim() else self.top_k,
             score=self.score,
-            normalize=False if by_experts else self.normalize,
+            normalize=normalize and self.policy != "expert_choice",
             scale=self.scale,
             mask=mask,
             indices=indices,

@@ -10,6 +10,7 @@ from moe_torch import add_lora, quantize_experts, record_routing, set_expert_pre
 from moe_torch.hf import attach, from_pretrained, load_lora, replace_moe_layer
 from tests.hf.folders.samples import small
 from tests.hf.models import assert_close, batch, save_with_tokenizer, tiny, transformers
+from tests.layers.router.stateful import Centered
 from tests.layers.toys import paired
 
 trl, peft, datasets = map(pytest.importorskip, ("trl", "peft", "datasets"))
@@ -178,6 +179,25 @@ def test_a_bias_that_would_move_the_reference_model_is_refused(kind, folder, tmp
     model = replace_moe_layer(stock(folder), bias_rate=0.01)
     with pytest.raises(ValueError, match=r"bias_rate.*reference model"):
         attach(trainer_for(kind, model, folder, tmp_path, lora()))
+
+
+def test_a_reference_model_that_would_route_otherwise_than_at_the_start_is_refused(
+    folder, tmp_path
+):
+    def build(*adapter):
+        return trainer_for(
+            "DPO", from_pretrained(folder, router=Centered), folder, tmp_path, *adapter
+        )
+
+    with pytest.raises(ValueError, match=r"Centered.update would also move"):
+        attach(build(lora()))
+    with pytest.raises(
+        ValueError, match=r"family's routers.*replace_moe_layer on trainer.ref_model"
+    ):
+        attach(trainer := build())
+    replace_moe_layer((trainer := build()).ref_model, router=Centered)
+    attach(trainer).train()
+    assert logged(trainer, "loss")[0] == pytest.approx(0.6931, abs=1e-4)
 
 
 def test_a_model_that_is_not_converted_resumes_with_its_experts(folder, tmp_path):

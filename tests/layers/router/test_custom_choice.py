@@ -332,7 +332,8 @@ def test_a_gate_that_is_no_router_is_named_in_a_warning(gate, message, use):
 
 @pytest.mark.parametrize("kind", only(ROUTERS, "relu"))
 def test_each_example_learns_the_demo_text(kind):
-    loss, slots = custom_routers.train(kind, 100)
+    loss, shares = custom_routers.train(kind, 100)
+    slots = shares.sum(1).mean()
     assert loss < 2.2  # A model of the previous byte alone cannot get below 2.3.
     assert 1 < slots < 3
 
