@@ -9,7 +9,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(WORKERS) --dist work
 # Packages install without bytecode, so the first import of each module must be able to write it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-long test-pretrained test-lowest test-tritons test-install bench api gpu
+.PHONY: demo test lint test-long test-pretrained test-lowest test-tritons test-trainers test-install bench api gpu
 
 demo: $(VENV)/ready
 	$(BIN)/moe-torch train
@@ -41,6 +41,16 @@ test-tritons: $(VENV)/ready
 			triton==$$version "numpy<2.4" \
 		&& PYTHONPATH=build/triton-$$version $(PYTEST) tests/kernels tests/ops/test_fp8.py || exit; \
 	done
+
+# torchtitan needs another torch and another datasets than the other tests have.
+test-trainers: .venv-trainers/ready
+	$(MAKE) -o .venv-trainers/ready test VENV=.venv-trainers PYTEST_ADDOPTS="tests/integrations"
+
+.venv-trainers/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-trainers
+	.venv-trainers/bin/python -m pip install -q --no-compile -e ".[deepspeed,torchtitan,testing]" \
+		"torch==2.15.*" peft pytest pytest-timeout pytest-xdist
+	touch $@
 
 test-install: $(VENV)/ready
 	bash tools/test_install.sh $(BIN)/python

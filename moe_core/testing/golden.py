@@ -118,7 +118,7 @@ def _checked_k(fn: Router, logits: Tensor, k: int | None) -> int:
         shape = (*logits.shape[:-1], fn.rules.num_experts)
         checks.check_shape("logits", logits, shape, "one for each of the router's experts")
         return fn.checked_size("k", k, fn.rules.top_k)
-    checks.check_int("k", k)  # type: ignore[arg-type]
+    checks.check_int("k", k)
     return k  # type: ignore[return-value]
 
 

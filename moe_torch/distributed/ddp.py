@@ -18,6 +18,7 @@ from moe_torch.distributed.mesh.layout import Layout
 from moe_torch.distributed.mesh.sharding import ExpertSharding, layout_of, sharded_experts
 from moe_torch.distributed.mesh.stages import note_stage
 from moe_torch.distributed.mesh.sync import confine, mesh_over, sync_parameters
+from moe_torch.distributed.trainers import BEING_WRAPPED, PLAIN_DDP, check_running_trainer
 from moe_torch.layers.common.init import local_part
 from moe_torch.layers.experts.mlp import MLPExperts
 
@@ -67,11 +68,14 @@ def ddp(model: nn.Module, **kwargs: Any) -> DistributedDataParallel:
         for parameter in experts.parameters()
         if parameter.requires_grad and (replicas := sharding.layout.replicas) is not None
     }
-    if dense and skipping:
-        wrapper = _ReducingAtEnd(model, **kwargs)
+    kind = _ReducingAtEnd if skipping else DistributedDataParallel
+    vars(model)[BEING_WRAPPED] = True
+    try:
+        wrapper = kind(model, **kwargs) if dense else _OnlyExperts(model)
+    finally:
+        del vars(model)[BEING_WRAPPED]
+    if skipping:
         groups |= dict.fromkeys(dense, kwargs["process_group"])
-    else:
-        wrapper = DistributedDataParallel(model, **kwargs) if dense else _OnlyExperts(model)
     setattr(wrapper, REDUCER, _Reducer(wrapper, groups, at_end=skipping or not dense))
     _follow_schedules(wrapper)
     note_stage(model, layout)
@@ -92,10 +96,8 @@ def check_wrapper(parts: list[nn.Module], sharding: ExpertSharding) -> None:
     """In a forward, refuse torch's own, which would not reduce the gradients as they must be."""
     active = internals.active_ddp()
     if active is not None and not hasattr(active, REDUCER):
-        raise ValueError(
-            "DistributedDataParallel does not reduce sharded experts; wrap the model with "
-            "moe_torch.distributed.ddp instead, or call moe_torch.hf.attach on your Trainer"
-        )
+        raise ValueError(PLAIN_DDP)
+    check_running_trainer(sharding)
     if sharding.wrapper != "fsdp" and any(map(internals.is_fsdp_managed, parts)):
         raise ValueError(
             "fully_shard would not average over the ranks that share the experts; shard the model "

@@ -13,7 +13,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from moe_core import checks
 from moe_torch import internals
-from moe_torch.distributed.ddp import hide_experts
 from moe_torch.distributed.dispatcher import ParallelDispatcher
 from moe_torch.distributed.exchange.shared_seed import SharedSeed
 from moe_torch.distributed.exchange.spare_plan import Borrowing
@@ -25,6 +24,7 @@ from moe_torch.distributed.mesh.meta_buffers import note_meta_buffers
 from moe_torch.distributed.mesh.sharding import ExpertSharding, split_dim
 from moe_torch.distributed.mesh.stages import note_stage
 from moe_torch.distributed.mesh.sync import broadcast_state
+from moe_torch.distributed.trainers import refuse_plain_ddp
 from moe_torch.layers.common import baseline
 from moe_torch.layers.common.peft_wrappers import unwrapped, variants
 from moe_torch.layers.common.protocols import LAYOUT, Dim
@@ -157,7 +157,7 @@ def parallelize(
         if moving.replicated is not None:
             SharedSeed(layer, moving.replicated, mesh.device_type)
     resume()
-    hide_experts(model)
+    refuse_plain_ddp()
     note_meta_buffers(model)
     refuse_foreign_shards(
         [model, *(m for layer in layers.values() for m in (layer, layer.experts))]

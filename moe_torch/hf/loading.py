@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from moe_core import checks
+from moe_torch.hf import private_api
 from moe_torch.hf.adapters import changes, chosen, layout
 from moe_torch.hf.adapters.loading import load_lora
 from moe_torch.hf.blocks.own_router import MakeRouter
@@ -69,6 +70,7 @@ def from_pretrained(
 
         model = from_pretrained("ibm-granite/granite-3.1-1b-a400m-instruct", quantize="int4")
     """
+    private_api.check_loads_whole()
     options = {"auto_class": auto_class, "quantize": quantize} | kwargs
     if mesh is not None:
         return _load_sharded(

@@ -19,6 +19,13 @@ from moe_torch.internals.trial import has, mentions, trial
 # Experts.
 
 
+PARTITIONED = (
+    "with ZeRO 3, transformers partitions a model as it loads, before it can be converted; load "
+    "and convert it before you make the TrainingArguments, and set zero3_init_flag: false in any "
+    "config of accelerate"
+)
+
+
 @trial("transformers", "its experts")
 def try_experts() -> bool:
     from transformers import PreTrainedConfig
@@ -106,7 +113,17 @@ def try_conversion() -> bool:
 def build_model(kind: Any, config: Any, **options: Any) -> Any:
     """A model of exactly this class. The public ``from_config`` chooses a class by itself."""
     try_conversion()
-    return kind._from_config(config, **options)
+    from transformers.modeling_utils import set_zero3_state
+
+    with set_zero3_state():  # Or under ZeRO 3 it would be partitioned, which is a collective.
+        return kind._from_config(config, **options)
+
+
+def check_loads_whole() -> None:
+    from transformers.integrations import is_deepspeed_zero3_enabled
+
+    if is_deepspeed_zero3_enabled():
+        raise ValueError(PARTITIONED)
 
 
 def attention_of(config: Any) -> str | None:

@@ -82,6 +82,7 @@ from moe_torch.internals.operators import (
 from moe_torch.internals.stack import (
     ModuleCall,
     Run,
+    callers_in,
     in_unknown_checkpoint,
     notes_of,
     open_checkpoints,
@@ -105,6 +106,7 @@ __all__ = [
     "assert_on_device",
     "assume",
     "backward_pass",
+    "callers_in",
     "child",
     "children",
     "collectives",

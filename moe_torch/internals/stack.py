@@ -169,6 +169,14 @@ def running_calls(modules: set[nn.Module]) -> list[ModuleCall]:
     ]
 
 
+def callers_in(packages: tuple[str, ...]) -> list[Any]:
+    """The objects of the running methods whose module's name starts with one of these."""
+    frames = (
+        frame for frame in _frames() if frame.f_globals.get("__name__", "").startswith(packages)
+    )
+    return [frame.f_locals["self"] for frame in frames if "self" in frame.f_code.co_varnames[:1]]
+
+
 @trial("torch", "recording and replaying")
 def try_module_calls() -> bool:
     class Watched(nn.Module):

@@ -105,6 +105,17 @@ def routing_stats(
     return stats
 
 
+def take_summary(model: nn.Module, per_layer: bool) -> dict[str, float]:
+    """For a trainer's log: means over the layers, of all ranks' window, which then starts anew."""
+    stats = routing_stats(model, reset=True, all_ranks=True).flat()
+    by_name: dict[str, list[float]] = {}
+    for key, value in stats.items():
+        by_name.setdefault(key.rpartition("/")[2], []).append(value)
+    summary = {f"moe/{name}": sum(values) / len(values) for name, values in by_name.items()}
+    summary["moe/worst_max_over_mean"] = max(by_name["max_over_mean"])
+    return summary | stats if per_layer else summary
+
+
 @torch.no_grad()
 def _read(policy: RoutingPolicy, reset: bool, all_ranks: bool) -> LayerStats:
     ledger = policy.ledger

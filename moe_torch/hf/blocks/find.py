@@ -10,6 +10,7 @@ from moe_torch.hf.blocks.block import ConvertedBlock
 from moe_torch.hf.blocks.experts import has_tensors
 from moe_torch.hf.blocks.families import FORMATS, REFUSED_BLOCKS, Family, RouterFormat, stock_name
 from moe_torch.hf.interface.experts_layout import gating_of, has_known_layout, uses_interface
+from moe_torch.layers.common.init import is_partitioned
 from moe_torch.layers.common.peft_wrappers import unwrapped, variants
 from moe_torch.layers.router.policy import BIAS_NAME, policy_of
 from moe_torch.layers.sparse_mlp import SparseMLP
@@ -77,6 +78,8 @@ def refuse(name: str, block: nn.Module, reason: str) -> NoReturn:
 
 
 def _check_experts(name: str, block: nn.Module, experts: nn.Module) -> None:
+    if any(map(is_partitioned, experts.parameters())):
+        raise ValueError(f"cannot convert {name}: {private_api.PARTITIONED}")
     if not has_known_layout(experts):
         refuse(name, block, "its experts are not two stacked projections")
     kinds = {type(parameter) for parameter in experts.parameters()}

@@ -13,7 +13,7 @@ from moe_torch.distributed.mesh.gloo import pause_at_exit_for
 from moe_torch.hf.adapters.guard import watch
 from moe_torch.hf.interface.experts_layout import uses_interface
 from moe_torch.hf.peft.accelerate import accelerate_experts, skips_experts
-from moe_torch.hf.trainer import engine, parallel, private_api, reference
+from moe_torch.hf.trainer import engine, parallel, private_api, reference, sharding
 from moe_torch.hf.trainer.checkpoints import Checkpoints
 from moe_torch.hf.trainer.parallel import is_parallel
 from moe_torch.hf.wrappers import has_peft_adapter
@@ -27,7 +27,7 @@ from moe_torch.training.gates import (
     has_routers,
     needs_update,
 )
-from moe_torch.training.stats import routing_stats
+from moe_torch.training.stats import routing_stats, take_summary
 
 Trainer = TypeVar("Trainer")
 
@@ -48,6 +48,7 @@ def attach(trainer: Trainer, *, per_layer: bool = False) -> Trainer:
     - With ``use_vllm``, TRL sends the engine ``named_weights``.
     - A parallelized model is wrapped in ``ddp``, unless you call ``fsdp(trainer.model)``. Its
       checkpoints resume on any number of ranks.
+    - Any other model can train under the trainer's own DeepSpeed or FSDP2.
 
     Args:
         trainer: TRL's too; on one process or under torchrun. Losses, biases and statistics need a
@@ -124,13 +125,7 @@ class _Attachment:
 
     def log(self, inner: Callable[..., None], logs: Any, *args: Any, **kwargs: Any) -> None:
         if "loss" in logs and find_rules(self.trainer.model):
-            stats = routing_stats(self.trainer.model, reset=True, all_ranks=True).flat()
-            by_name: dict[str, list[float]] = {}
-            for key, value in stats.items():
-                by_name.setdefault(key.rpartition("/")[2], []).append(value)
-            logs.update({f"moe/{name}": sum(v) / len(v) for name, v in by_name.items()})
-            logs["moe/worst_max_over_mean"] = max(by_name["max_over_mean"])
-            logs.update(stats if self.per_layer else {})
+            logs.update(take_summary(self.trainer.model, self.per_layer))
         inner(logs, *args, **kwargs)
 
 
@@ -148,6 +143,7 @@ def _prepare(trainer: Any) -> None:
                 stacklevel=3,
             )
         reference.match_experts(trainer)
+        sharding.prepare(trainer)
         vars(trainer)["_moe_torch_accelerated"] = model
     if _is_balanced(model):
         private_api.switch_off_trl_balance_loss(trainer)
@@ -170,12 +166,7 @@ def _check(trainer: Any) -> None:
     model = trainer.model
     if not any(map(uses_interface, model.modules())):
         find_gates(model)  # It says how to get a router.
-    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or trainer.args.n_gpu > 1:
-        raise ValueError(
-            "attach does not work with the trainer's own FSDP, DeepSpeed or DataParallel; start "
-            "with torchrun, and to shard, call parallelize and then fsdp(trainer.model) of "
-            "moe_torch.distributed"
-        )
+    sharding.check(trainer)
     if _has_own_loss(model) and find_rules(model) and not _is_balanced(model):
         raise ValueError(
             "config.output_router_logits asks for a balance loss, which attach replaces with the "

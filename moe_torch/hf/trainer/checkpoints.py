@@ -20,15 +20,15 @@ from moe_torch.hf.folders.schemes import stored_description
 from moe_torch.hf.folders.skeleton import Skeleton
 from moe_torch.hf.folders.source import source_of
 from moe_torch.hf.saving import checked_export, write_model
-from moe_torch.hf.trainer import parallel
-from moe_torch.hf.trainer.parallel import is_parallel
+from moe_torch.hf.trainer import parallel, private_api, sharding
+from moe_torch.hf.trainer.parallel import is_sharded
 from moe_torch.hf.wrappers import (
     base_of,
     has_peft_adapter,
     is_peft_model,
     is_transformers_model,
 )
-from moe_torch.layers.common.init import is_dtensor
+from moe_torch.layers.common.init import is_dtensor, is_partitioned
 from moe_torch.layers.experts.adapter import has_adapters
 from moe_torch.layers.router.policy import BIAS_NAME
 from moe_torch.training.gates import find_biases, find_stateful, has_routers
@@ -48,12 +48,12 @@ class Checkpoints:
         if self.trainer.args.save_strategy == "no":
             return
         if _has_adapters(model):
-            with together(_group(model)):
+            with together(_group(self.trainer)):
                 reshard(model)
                 changes.changed_tensors(base_of(model))
                 changes.metadata(base_of(model), allow_stock_mismatch=True)
         elif is_transformers_model(model):
-            checked_export(model, True, {}, resumes=True)
+            checked_export(model, True, {"state_dict": sharding.shapes_of(model)}, resumes=True)
 
     def save_model(
         self,
@@ -64,7 +64,7 @@ class Checkpoints:
         allow_stock_mismatch: bool = False,
     ) -> None:
         model, arguments = self.trainer.model, self.trainer.args
-        folder, sharded = Path(output_dir or arguments.output_dir), is_parallel(model)
+        folder, sharded = Path(output_dir or arguments.output_dir), is_sharded(self.trainer)
         exports = hasattr(type(model), "save_pretrained")
         is_needed = not arguments.save_only_model or arguments.load_best_model_at_end
         if exports:
@@ -73,25 +73,40 @@ class Checkpoints:
             parallel.save_state(self.trainer, str(folder))
         if sharded and not exports:
             return
+        is_ours = not (sharded or self.trainer.is_deepspeed_enabled)
         with _without_saving(model):  # The trainer adds the tokenizer and its arguments.
-            inner(output_dir, _internal_call=_internal_call)
+            if exports and (self.trainer.is_fsdp_enabled or self.trainer.is_deepspeed_enabled):
+                private_api.save_beside_model(self.trainer, str(folder))
+            else:
+                inner(output_dir, _internal_call=_internal_call)
         if arguments.should_save and (
-            state := _routers_state(model) if sharded else _own_state(model)
+            state := _own_state(model) if is_ours else _routers_state(model)
         ):
             with publishing.staging(folder) as staged:
                 files.write_tensors(staged / _STATE, state, {})
                 publishing.publish(staged, ())
+        is_pushed = arguments.push_to_hub and not _internal_call
+        if (
+            is_pushed
+            and exports
+            and (self.trainer.is_fsdp_enabled or self.trainer.is_deepspeed_enabled)
+        ):
+            self.trainer.push_to_hub(commit_message="Model save", revision=arguments.hub_revision)
 
     def _export(self, folder: Path, resumes: bool, mismatch: bool) -> None:
-        """It is a collective only for a parallelized model, as the trainer's own saving is."""
+        """It is a collective only for a sharded model, as the trainer's own saving is."""
         model, writes = self.trainer.model, self.trainer.args.should_save
         if _has_adapters(model):
-            write_lora(model, folder, mismatch, _group(model), writes)
+            with sharding.adapters_gathered(model):
+                write_lora(model, folder, mismatch, _group(self.trainer), writes)
             return
-        # Resuming reads keys as they are, and would skip those of the original format.
-        options = {"save_original_format": is_parallel(model) or not resumes}
-        if writes or is_parallel(model):
-            write_model(model, folder, mismatch, options, resumes)
+        # The trainer's own resuming reads keys as they are, and would skip the original format's.
+        sharded = is_sharded(self.trainer)
+        is_read = resumes and not (sharded or self.trainer.is_deepspeed_enabled)
+        with sharding.whole_state(model, writes) as state:
+            options = {"save_original_format": not is_read, "state_dict": state}
+            if writes or sharded:
+                write_model(model, folder, mismatch, options, resumes)
 
     def _load_from_checkpoint(
         self, inner: Callable[..., None], resume_from_checkpoint: str, *args: Any, **kwargs: Any
@@ -109,6 +124,8 @@ class Checkpoints:
         folder = self.trainer.state.best_model_checkpoint
         if parallel.holds_state(self.trainer, folder):
             parallel.load_weights(self.trainer, folder)
+        elif self.trainer.is_deepspeed_enabled:
+            inner()
         else:
             self._load(inner, Path(folder))
 
@@ -187,8 +204,8 @@ def _without_saving(model: nn.Module) -> Iterator[None]:
             attributes["save_pretrained"] = before
 
 
-def _group(model: nn.Module) -> Any:
-    return whole_group(model) if is_parallel(model) else None
+def _group(trainer: Any) -> Any:
+    return whole_group(trainer.model) if is_sharded(trainer) else None
 
 
 def _has_adapters(model: nn.Module) -> bool:
@@ -211,7 +228,11 @@ def _routers_state(model: nn.Module) -> dict[str, Tensor]:
         own = router.state_dict(keep_vars=True).keys() & dict(router.named_buffers()).keys()
         state |= {f"{name}.{key}": router.get_buffer(key) for key in sorted(own)}
     for name, block in converted_blocks(model).items():
-        state |= {f"{name}.{k}": t for k, t in added_tensors(block).items() if not is_dtensor(t)}
+        state |= {
+            f"{name}.{k}": t
+            for k, t in added_tensors(block).items()
+            if not (is_dtensor(t) or is_partitioned(t))
+        }
     return state
 
 

@@ -17,6 +17,7 @@ from moe_torch.distributed.gradients import clip_grad_norm_
 from moe_torch.distributed.mesh.agreement import together
 from moe_torch.distributed.mesh.sharding import layout_of, sharded_experts
 from moe_torch.distributed.mesh.sync import reshard
+from moe_torch.distributed.trainers import check_holds_own, check_one_batch_each
 from moe_torch.hf.trainer import private_api
 from moe_torch.hf.wrappers import has_peft_adapter
 from moe_torch.layers.common.init import is_dtensor
@@ -40,6 +41,11 @@ _DONE = "_moe_torch_generates_in_step"
 
 def is_parallel(model: nn.Module) -> bool:
     return layout_of(model) is not None
+
+
+def is_sharded(trainer: Any) -> bool:
+    """Whether our checkpoints hold its state. FSDP's own leave out what trains beside adapters."""
+    return is_parallel(trainer.model) or trainer.is_fsdp_enabled
 
 
 def drive(trainer: Any) -> None:
@@ -92,8 +98,7 @@ class _Methods:
         return not is_parallel(self.trainer.model) and inner(model)
 
     def _save_optimizer_and_scheduler(self, inner: Callable[..., None], output_dir: str) -> None:
-        # A parallelized model's optimizer and scheduler were saved with its weights.
-        if not is_parallel(self.trainer.model):
+        if not is_sharded(self.trainer):  # Else they were saved with the weights.
             inner(output_dir)
 
     def _load_optimizer_and_scheduler(self, inner: Callable[..., None], folder: str | None) -> None:
@@ -111,19 +116,11 @@ class _Methods:
 def check(trainer: Any) -> None:
     """Refuse, on every rank, what we cannot drive."""
     if (layout := layout_of(trainer.model)) is None:
+        if trainer.is_fsdp_enabled:
+            _check_optimizer(trainer)
         return
     with together(dist.group.WORLD):
-        if layout.everyone.size() != trainer.args.world_size:
-            raise ValueError(
-                f"the model's layers span {layout.everyone.size()} ranks, and the trainer "
-                f"{trainer.args.world_size}; start with torchrun, and give parallelize a mesh of "
-                "all ranks and no pipeline_dim"
-            )
-        for role in ("replicated_dim", "sequence_dim"):
-            if getattr(layout, role) is not None:
-                raise ValueError(
-                    f"the trainer gives each rank a batch of its own; leave {role} out"
-                )
+        check_one_batch_each(layout, trainer.args.world_size)
         _check_arguments(trainer)
         _check_wrapper(trainer)
         _check_optimizer(trainer)
@@ -142,11 +139,11 @@ def save_state(trainer: Any, folder: str) -> None:
 
 def holds_state(trainer: Any, folder: str) -> bool:
     """Whether ``save_state`` wrote to this checkpoint, as it must have for a parallelized model."""
-    found = Path(folder, FOLDER).is_dir()
-    if not found and is_parallel(trainer.model):
+    found = Path(folder, FOLDER).is_dir() and not trainer.is_deepspeed_enabled
+    if not found and is_sharded(trainer):
         raise ValueError(
-            f"{folder} has no {FOLDER}, so a parallelized model cannot resume from it: it was "
-            "saved with save_only_model, or by a model that was not parallelized. Load it as a "
+            f"{folder} has no {FOLDER}, so a sharded model cannot resume from it: it was "
+            "saved with save_only_model, or by a model that was not sharded. Load it as a "
             "pretrained model or adapter, and start a new run"
         )
     return found
@@ -228,12 +225,7 @@ def _check_wrapper(trainer: Any) -> None:
 
 def _check_optimizer(trainer: Any) -> None:
     if trainer.optimizer is not None:
-        known = set(trainer.model.parameters())
-        if any(p not in known for g in trainer.optimizer.param_groups for p in g["params"]):
-            raise ValueError(
-                "the optimizer holds a parameter that the model does not; build it after "
-                "parallelize and fsdp"
-            )
+        check_holds_own(trainer.optimizer, trainer.model)
     elif trainer.optimizer_cls_and_kwargs is None and trainer.args.optim not in _OPTIMIZERS:
         name = getattr(trainer.args.optim, "value", trainer.args.optim)
         raise ValueError(

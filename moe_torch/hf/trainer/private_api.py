@@ -35,7 +35,7 @@ def try_trainer() -> bool:
 
     methods = (*STEP_METHODS, *CHECKPOINT_METHODS, *PARALLEL_METHODS)
     return (
-        has(Trainer, *methods)
+        has(Trainer, *methods, "_save")
         and mentions(Trainer, *methods, "unwrap_model", "clip_grad_norm_")
         and mentions(Trainer.training_step, _STEPS, "accelerator", "backward")
         and "_internal_call" in inspect.signature(Trainer.save_model).parameters
@@ -66,6 +66,11 @@ def check_private_parts(trainer: Any) -> None:
     except AttributeError as error:
         raise changed("trl", "attach", repr(error)) from error
     vars(trainer).setdefault(_STEPS, 1)  # The training loop sets it for each optimizer step.
+
+
+def save_beside_model(trainer: Any, folder: str) -> None:
+    """Write the tokenizer and the arguments, as ``save_model`` does after gathering the model."""
+    trainer._save(folder, {})
 
 
 def accumulation_steps(trainer: Any) -> int:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_torch import internals
-from moe_torch.layers.common.init import is_dtensor
+from moe_torch.layers.common.init import is_dtensor, is_partitioned
 from moe_torch.layers.common.peft_wrappers import base_modules
 
 # A parameter with this attribute lies in a file, all of which a checksum would read.
@@ -115,6 +115,8 @@ def settle(wrapped: nn.Module) -> None:
 def _differs(module: nn.Module, name: str, tensor: Tensor, is_wrapped: bool) -> bool:
     if (old := vars(module).get(_MARKS, {}).get(name)) is None:
         return True
+    if is_partitioned(tensor):  # Only a gradient changes it from then on.
+        return False
     local, version = _local(tensor), vars(tensor).get(_VERSION)
     is_written = version != internals.version_of(tensor)
     if old.checksum is None or local.is_meta:

@@ -96,3 +96,8 @@ def _draw(shape: torch.Size, std: float, device: torch.device, seed: int) -> Ten
     generator = torch.Generator(device).manual_seed(seed)
     values = torch.empty(shape, dtype=torch.float32, device=device)
     return values.normal_(0, std, generator=generator)
+
+
+def is_partitioned(tensor: Tensor) -> bool:
+    """Whether DeepSpeed's ZeRO 3 holds it, and so leaves it empty between its uses."""
+    return "ds_id" in vars(tensor)

@@ -1,0 +1,1 @@
+"""Joining other trainers. Each module needs the package that it is named for."""
