@@ -49,7 +49,7 @@ test-trainers: .venv-trainers/ready
 .venv-trainers/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-trainers
 	.venv-trainers/bin/python -m pip install -q --no-compile -e ".[deepspeed,torchtitan,testing]" \
-		"torch==2.15.*" peft pytest pytest-timeout pytest-xdist
+		"torch==2.15.*" compressed-tensors peft pytest pytest-timeout pytest-xdist
 	touch $@
 
 test-install: $(VENV)/ready
@@ -61,7 +61,7 @@ bench: $(VENV)/ready
 api: $(VENV)/ready
 	$(BIN)/python -W error::UserWarning -m pdoc --docformat google -o build/api \
 		moe_core moe_core.reference moe_core.testing moe_torch moe_torch.distributed moe_torch.hf \
-		moe_torch.testing
+		moe_torch.testing moe_torch.integrations.accelerate moe_torch.integrations.lightning
 
 # Installs nothing and needs no network: it uses the torch, Triton and pytest of $(PYTHON).
 gpu:

@@ -145,7 +145,7 @@ def demo_text():
 
 
 def train(router, steps):
-    """Return the held-out loss, and each expert's share of those tokens, by layer."""
+    """Return the held-out loss, and each expert's share of the training text, by layer."""
     torch.manual_seed(0)
     model, (windows, held_out), penalty = LanguageModel(ROUTERS[router]), demo_text(), 1e-4
     optimizer = torch.optim.AdamW(model.parameters())
@@ -163,9 +163,12 @@ def train(router, steps):
             slots = sum(layer.experts_per_token for layer in layers) / len(layers)
             penalty *= 1.2 if slots > TOP_K else 1 / 1.2
             configure_routers(model, penalty=penalty)
-    with profile_experts(model) as profile, torch.no_grad():
+    sample = windows[:: 8 * CONTEXT]
+    with torch.no_grad():
         loss = float(model.eval()(held_out))
-    return loss, torch.stack([usage.counts for usage in profile.values()]) / held_out[:, 1:].numel()
+        with profile_experts(model) as profile:
+            model(sample)
+    return loss, torch.stack([usage.counts for usage in profile.values()]) / sample[:, 1:].numel()
 
 
 def main():

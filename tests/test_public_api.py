@@ -12,6 +12,7 @@ from pathlib import Path
 STORED = Path(__file__).parent / "stored" / "public_api.txt"
 MODULES = ["moe_core", "moe_core.reference", "moe_core.testing", "moe_core.testing.strategies"]
 MODULES += ["moe_torch", "moe_torch.distributed", "moe_torch.hf", "moe_torch.testing"]
+MODULES += ["moe_torch.integrations.accelerate", "moe_torch.integrations.lightning"]
 # Types that users get back, and never import.
 RESULTS = {
     "routing_stats()": "moe_torch.training.stats.RoutingStats",

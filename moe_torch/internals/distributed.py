@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from moe_torch.internals.operators import is_fake
-from moe_torch.internals.trial import changed, has, mentions, trial
+from moe_torch.internals.trial import changed, has, mentions, names_in, trial
 
 _IGNORED = "_ddp_params_and_buffers_to_ignore"
 _MANAGED = "_is_fsdp_managed_module"
@@ -88,8 +88,8 @@ def try_fsdp() -> bool:
         and has(FSDPModule, "_get_fsdp_state")
         and mentions(state.init, "_pre_forward", "_pre_forward_hook_handle")
         and mentions(state.init, "_post_forward", "_post_forward_hook_handle")
-        and mentions(parameter.to_accumulated_grad_if_needed, "_unsharded_param")
-        and mentions(parameter.to_accumulated_grad_if_needed, "unsharded_accumulated_grad")
+        and mentions(parameter, "_unsharded_param")
+        and "unsharded_accumulated_grad" in {*vars(parameter), *names_in(parameter)}
     )
 
 

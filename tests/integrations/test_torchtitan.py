@@ -1,7 +1,9 @@
 """The override in torchtitan's debug models, against the same models without it."""
 
 import importlib
-from functools import partial
+import runpy
+from functools import cache, partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -55,10 +57,15 @@ def config_of(family, is_ours, parallelism=None):
     return config
 
 
-def assert_near(actual, expected, tolerance=ROUNDING):
+def assert_near(actual, expected):
     assert actual.keys() == expected.keys()
     for name, value in expected.items():
-        assert (actual[name] - value).norm() <= tolerance * value.norm(), name
+        if not name.endswith("gate.bias"):
+            assert (actual[name] - value).norm() <= ROUNDING * value.norm(), name
+            continue
+        # Its gradient is a sum that mostly cancels, so it is judged as one more column of weights.
+        column = expected[name.replace("bias", "weight")].norm(dim=0).max()
+        assert (actual[name] - value).norm() <= ROUNDING * max(column, value.norm()), name
 
 
 @pytest.mark.parametrize("family", FLAVORS)
@@ -78,7 +85,6 @@ def test_its_moe_has_the_same_keys_outputs_and_gradients_and_saves_less(family):
         results.append({name: t.detach().float() for name, t in (moe.state_dict() | found).items()})
         sizes.append(size)
     assert_near(results[1], results[0])
-    print(f"{family} saves {sizes[1]} bytes with the override, and {sizes[0]} without")
     assert sizes[1] < 0.7 * sizes[0]
 
 
@@ -89,20 +95,34 @@ def test_experts_that_compute_something_else_are_refused():
         config.build()
 
 
+def uneven_all_to_all(outputs, inputs, group=None):
+    """gloo takes pieces of different sizes only as parts of one tensor."""
+    sizes, joined = [[len(t) for t in side] for side in (outputs, inputs)], torch.cat(outputs)
+    dist.all_to_all_single(joined, torch.cat(inputs), *sizes, group)
+    for output, piece in zip(outputs, joined.split(sizes[0]), strict=True):
+        output.copy_(piece)
+
+
+@cache
+def context_of(ranks, ep):
+    """It is called only in the ranks' own processes."""
+    parallelism_context.device_type, dist.all_to_all = "cpu", uneven_all_to_all
+    FlexInnerAttention._compiled_flex_attn = dense_attention
+    sizes = {"dp_replicate": 1, "dp_shard": ranks, "cp": 1, "tp": 1, "pp": 1, "ep": ep}
+    return parallelism_context.ParallelismContext(
+        **sizes, world_size=ranks, enable_sequence_parallel=False
+    )
+
+
 class Run:
     """As its trainer builds and steps a model. The trainer itself needs a GPU."""
 
     def __init__(self, family, is_ours, ep, remat="none"):
-        parallelism_context.device_type = "cpu"
-        FlexInnerAttention._compiled_flex_attn = dense_attention
         ranks = dist.get_world_size()
         self.parallelism = ParallelismConfig(
             data_parallel_shard_degree=ranks, expert_parallel_degree=ep
         )
-        sizes = {"dp_replicate": 1, "dp_shard": ranks, "cp": 1, "tp": 1, "pp": 1, "ep": ep}
-        self.context = parallelism_context.ParallelismContext(
-            **sizes, world_size=ranks, enable_sequence_parallel=False
-        )
+        self.context = context_of(ranks, ep)
         with self.context.activate_spmd(), torch.device("meta"):
             model = config_of(family, is_ours, self.parallelism).build()
         self.model = model.parallelize(
@@ -125,6 +145,8 @@ class Run:
                         values, parameter.device_mesh, parameter.placements
                     )
                 )
+        for unit in (m for m in self.model.modules() if isinstance(m, dist.fsdp.FSDPModule)):
+            unit.set_force_sum_reduction_for_comms(True)  # gloo has no scaled sum.
         self.optimizer = torch.optim.SGD(self.model.parameters(), 0.003, 0.9, foreach=False)
 
     def backward(self, step, microbatches):
@@ -212,3 +234,10 @@ def test_three_steps_equal_one_process_without_it_and_resume(ranks, tmp_path):
     assert_near(
         run(ranks, movement, is_ours=True, ep=2, folder=tmp_path / "b", **options)[0], expected
     )
+
+
+def test_the_example_runs(capsys):
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "in_torchtitan.py"))["main"](
+        ["--tokens", "8"]
+    )
+    assert capsys.readouterr().out.count("MiB with ours") == 3

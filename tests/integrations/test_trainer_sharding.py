@@ -1,6 +1,7 @@
 """``attach`` under the ``Trainer``'s own DeepSpeed and FSDP2."""
 
 import os
+import runpy
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from moe_torch import hf
 from moe_torch.distributed import parallelize
 from tests.distributed.ranks import Pool, mesh_of
 from tests.hf.folders.samples import logits, small, stock
-from tests.hf.models import transformers
+from tests.hf.models import save_with_tokenizer, transformers
 from tests.integrations import cases
 from tests.layers.router.stateful import Centered
 
@@ -22,6 +23,7 @@ peft = pytest.importorskip("peft")
 long = pytest.mark.long
 BOTH = ["experts.gate_up_proj", "experts.down_proj"]
 IDS = torch.randint(2, 40, (24, 8), generator=torch.Generator().manual_seed(0))
+ROWS = [{"input_ids": row, "labels": row} for row in IDS]
 
 
 def with_peft(model):
@@ -70,6 +72,8 @@ def trainer_of(model, way, folder, ranks, **settings):
         )
         zero = {"stage": int(way[-1]), "stage3_param_persistence_threshold": 0}
         settings["deepspeed"] = dict.fromkeys(auto, "auto") | {"zero_optimization": zero}
+        settings["deepspeed"]["bf16"] = {"enabled": "auto"}
+        transformers.training_args.is_torch_bf16_gpu_available = lambda: True
     arguments = transformers.TrainingArguments(
         str(folder),
         max_steps=3,
@@ -86,9 +90,7 @@ def trainer_of(model, way, folder, ranks, **settings):
         disable_tqdm=True,
         **settings,
     )
-    trainer = transformers.Trainer(
-        model, arguments, train_dataset=[{"input_ids": r, "labels": r} for r in IDS]
-    )
+    trainer = transformers.Trainer(model, arguments, train_dataset=ROWS, eval_dataset=ROWS[:2])
     if way.startswith("fsdp"):
         use_fsdp(trainer, int(way[-1]))
     return hf.attach(trainer)
@@ -102,6 +104,8 @@ def use_fsdp(trainer, version):
     }
     plugin = accelerate.FullyShardedDataParallelPlugin(fsdp_version=version, **wrapping)
     state = trainer.accelerator.state
+    if trainer.args.bf16:
+        plugin.set_mixed_precision("bf16")
     state.distributed_type, state.fsdp_plugin = accelerate.DistributedType.FSDP, plugin
     accelerate.PartialState().distributed_type = accelerate.DistributedType.FSDP
     trainer.is_fsdp_enabled = True
@@ -110,6 +114,9 @@ def use_fsdp(trainer, version):
 def start(way):
     cases.as_under_torchrun()
     os.environ.update(DS_ACCELERATOR="cpu", ACCELERATE_USE_DEEPSPEED=str(way.startswith("zero")))
+    # Without a GPU, accelerate would take each rank under DeepSpeed for the only one.
+    accelerate.state.get_torch_accelerator_backend = lambda: ("cpu", torch.cpu)
+    accelerate.state.get_distributed_backend = lambda device_type: "gloo"
 
 
 def train(way, kind, home, resume):
@@ -189,3 +196,60 @@ def test_what_cannot_work_is_refused(way, tmp_path):
     small().save_pretrained(tmp_path / "base")
     with Pool(2) as pool:
         pool.run(refuses, way=way, home=tmp_path)
+
+
+def run_example(arguments):
+    start("zero")
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "in_deepspeed.py"))["main"](
+        arguments
+    )
+
+
+@long
+def test_the_example_writes_a_folder_that_stock_transformers_loads(tmp_path):
+    pytest.importorskip("deepspeed")
+    base, text, out = (
+        save_with_tokenizer(small(), tmp_path / "base"),
+        tmp_path / "text",
+        tmp_path / "out",
+    )
+    text.write_text("the quick brown fox " * 8)
+    with Pool(2) as pool:
+        pool.run(run_example, arguments=[str(text), str(out), "--model", base, "--context", "8"])
+    assert not logits(stock(out)).allclose(logits(stock(base)), atol=1e-3)
+    assert (out / "tokenizer.json").exists()
+
+
+def train_in_bf16(way, home):
+    start(way)
+    arguments = {
+        "bf16": True,
+        "load_best_model_at_end": True,
+        "eval_strategy": "steps",
+        "eval_steps": 1,
+    }
+    trainer = trainer_of(
+        model := model_of("own router", home / "base"), way, home / "run", 2, **arguments
+    )
+    trainer.train()
+    trainer.save_model(home / "out", allow_stock_mismatch=True)
+    state = {
+        name: t.clone() for name, t in model.named_buffers() if name.endswith(("center", "bias"))
+    }
+    return state, trainer.state.best_model_checkpoint
+
+
+@long
+@pytest.mark.parametrize("way", ["fsdp2", "zero2", "zero3"])
+def test_in_bf16_the_routers_state_stays_wide_and_the_best_model_comes_back(way, tmp_path):
+    if way.startswith("zero"):
+        pytest.importorskip("deepspeed")
+    small("deepseek_v3", 32, num_hidden_layers=2).save_pretrained(tmp_path / "base")
+    with Pool(2) as pool:
+        state, best = pool.run(train_in_bf16, way=way, home=tmp_path)[1][1]
+    assert all(t.dtype == torch.float32 and t.ne(t.bfloat16()).any() for t in state.values())
+    loaded = [
+        hf.from_pretrained(path, router=Centered).state_dict() for path in (best, tmp_path / "out")
+    ]
+    torch.testing.assert_close(*loaded, rtol=0, atol=0)
+    torch.testing.assert_close({name: loaded[0][name] for name in state}, state, rtol=0, atol=0)
