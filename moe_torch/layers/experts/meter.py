@@ -13,7 +13,8 @@ from moe_torch import internals
 # It gives the summed output of some tokens, for their routing.
 Run = Callable[[Tensor, Routing], Tensor]
 
-_CPU_ROWS = 2048  # A CPU runs so many slots at a time, which bounds what their outputs take.
+# A piece has about as many slots as the batch has tokens, so it takes what their outputs do.
+_FEWEST_ROWS, _MOST_CPU_ROWS = 256, 2048
 
 
 class Meter:
@@ -83,7 +84,8 @@ class Meter:
             return torch.arange(indices.numel(), device=indices.device).view_as(indices).unbind(1)
         # In the experts' order, each one's weights are still read about once.
         order = indices.flatten().argsort(stable=True)[int((indices < 0).sum()) :]
-        rows = _CPU_ROWS if indices.is_cpu else max(len(indices), _CPU_ROWS)
+        rows = max(len(indices), _FEWEST_ROWS)
+        rows = min(rows, _MOST_CPU_ROWS) if indices.is_cpu else rows
         return order.tensor_split(-(-len(order) // rows)) if len(order) else ()
 
 
