@@ -1,6 +1,7 @@
 """Measure profiling, pruning and training chosen experts on a pretrained model."""
 
 import argparse
+import gc
 from functools import partial
 
 import torch
@@ -17,6 +18,7 @@ MIB = 2**20
 
 
 def load(args, **options):
+    gc.collect()  # A converted model refers to itself, so the last one may still hold its memory.
     return from_pretrained(args.model, **{"dtype": args.dtype} | options, device_map=args.device)
 
 

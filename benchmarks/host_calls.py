@@ -77,7 +77,7 @@ def kernels_uncounted():
 @contextlib.contextmanager
 def launches_stubbed():
     driver, h100 = StandInDriver("sm_90", "sm_90"), launch.Machine(90, 132)
-    driver.get_benchmarker = lambda: lambda call, quantiles: [1.0] * 3
+    driver.get_benchmarker = lambda: lambda call, **options: 1.0
     triton.runtime.driver.set_active(driver)
 
     def nothing(*args, **kwargs):

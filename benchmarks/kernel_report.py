@@ -257,7 +257,7 @@ def packed_loops(
 def _buffers(ir, code):
     """Both factors must be loaded ahead, into a ring of buffers each."""
     rings = re.findall(
-        r"local_alloc.*memdesc<(\d+)x(?:\d+x)+\d\d+x(?:b?f\d\d|i8|f8\w+),.*mutable", ir
+        r"local_alloc.*memdesc<(\d+)x(?:\d+x)+\d\d+x(?:b?f\d\d|i8|i16|f8\w+),.*mutable", ir
     )
     if len(rings) < 2:
         return 0

@@ -120,7 +120,7 @@ def build_model(kind: Any, config: Any, **options: Any) -> Any:
 
 
 def check_loads_whole() -> None:
-    from transformers.integrations import is_deepspeed_zero3_enabled
+    from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
     if is_deepspeed_zero3_enabled():
         raise ValueError(PARTITIONED)
@@ -294,7 +294,7 @@ PLACEMENT_ATTRIBUTES = ("_hf_hook", "_old_forward", "forward")
 
 @trial("accelerate", "a model with a device_map")
 def try_device_maps() -> bool:
-    from accelerate import hooks  # type: ignore[import-untyped]
+    from accelerate import hooks
 
     return (
         mentions(hooks.add_hook_to_module, *PLACEMENT_ATTRIBUTES)

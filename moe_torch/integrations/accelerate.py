@@ -95,7 +95,7 @@ class _Methods:
         accelerator.register_save_state_pre_hook(self._before_saving)
         accelerator.register_load_state_pre_hook(self._before_loading)
         methods = dict.fromkeys(("save_state", "load_state"), self._without_optimizer)
-        methods |= {"clip_grad_norm_": self._clip, "save_model": self._save_model}  # type: ignore[dict-item]
+        methods |= {"clip_grad_norm_": self._clip, "save_model": self._save_model}
         for name, method in (methods | {"unwrap_model": self._unwrap}).items():
             setattr(accelerator, name, partial(method, getattr(accelerator, name)))
 

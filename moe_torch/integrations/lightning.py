@@ -53,7 +53,8 @@ class MoECallback(Callback):
         before, self._step = self._step, trainer.global_step
         if before != self._step and needs_update(pl_module):
             update_bias(pl_module)
-        if (every := trainer.log_every_n_steps) and before // every != self._step // every:
+        every: int = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        if every and before // every != self._step // every:
             summary = take_summary(pl_module, self.per_layer)
             pl_module.log_dict(summary, logger=bool(trainer.loggers), batch_size=1)
 

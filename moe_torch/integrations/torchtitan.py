@@ -88,11 +88,16 @@ class FusedRoutedExperts(RoutedExperts):  # type: ignore[misc]
 
     def _compute(self, x: Tensor, weights: Tensor, indices: Tensor, *parameters: Any) -> Tensor:
         """In bf16 whatever the parameters are in, as its own products are."""
-        w_in, w_out, b_in, b_out = (p if p is None else p.bfloat16() for p in parameters)
-        options = {"b_in": None if b_in is None else b_in.flatten(1), "b_out": b_out}
-        routing = Routing(weights, indices)
+        w_in, w_out = (weight.bfloat16() for weight in parameters[:2])
+        b_in, b_out = (bias if bias is None else bias.bfloat16() for bias in parameters[2:])
         y = expert_mlp(
-            x.bfloat16(), routing, w_in.flatten(1, 2), w_out, activation=self._activation, **options
+            x.bfloat16(),
+            Routing(weights, indices),
+            w_in.flatten(1, 2),
+            w_out,
+            activation=self._activation,
+            b_in=None if b_in is None else b_in.flatten(1),
+            b_out=b_out,
         )
         return y.type_as(x)
 

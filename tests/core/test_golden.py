@@ -78,7 +78,7 @@ def test_a_missing_file_is_an_error_and_no_pass(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "version=2 is not one of 1"),
+        ('"version": 1', '"version": 3', "version=3 is not one of 1, 2"),
         ("moe_core.golden", "other", "format='other'"),
         ('"k": 2', '"k": 3', "expected \\(4, 3\\)"),
         ('"tokens"', '"rows"', "'tokens'"),

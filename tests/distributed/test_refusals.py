@@ -93,10 +93,10 @@ def test_parallelize_refuses_layers_that_differ_or_cannot_be_sharded():
 def test_torchs_own_wrappers_are_refused_and_do_no_harm():
     setup, mesh = Setup("dp2 ep2"), mesh_of(dp=2, ep=2)
     model = setup.parallelize(Model())
-    with pytest.raises(ValueError, match=r"moe_torch\.distributed\.ddp instead"):
-        DistributedDataParallel(model)(tokens(0, 0))
-    with pytest.raises((ValueError, RuntimeError), match=r"DTensor|ddp instead"):
-        DistributedDataParallel(nn.Sequential(model))(tokens(0, 0))
+    with pytest.raises(ValueError, match=r"moe_torch\.distributed\.ddp or fsdp"):
+        DistributedDataParallel(model)
+    with pytest.raises(ValueError, match=r"moe_torch\.distributed\.ddp or fsdp"):
+        DistributedDataParallel(nn.Sequential(model))
     assert_same(weights(model), weights(Model()))
     with pytest.raises(ValueError, match=r"moe_torch\.distributed\.fsdp instead"):
         fully_shard(model, mesh=mesh["dp"])(tokens(0, 0))

@@ -144,7 +144,7 @@ def test_statistics_are_those_before_dropping():
     assert stats["mlp"].counts.tolist() == [3, 1, 0]
     entropy = -(0.75 * math.log(0.75) + 0.25 * math.log(0.25))
     expected = {"max_over_mean": 2.25, "entropy": entropy, "idle_experts": 1, "dropped_share": 0.25}
-    expected |= {"balance_loss": 0, "z_loss": 0}
+    expected |= {"balance_loss": 0, "z_loss": 0, "experts_per_token": 1}
     assert stats.flat() == pytest.approx({f"moe/mlp/{k}": v for k, v in expected.items()})
     assert routing_stats(model)["mlp"].counts.tolist() == [0, 0, 0]
 

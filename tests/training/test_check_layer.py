@@ -129,7 +129,7 @@ MISTAKES = [
         ["forward", "forward", "backward"],
     ),
     (StoresLoss, None, [], "holds_no_graph", ["loss1 = forward("]),
-    (CountsInForward, None, [], "state", ["checkpoint(", "backward"]),
+    (CountsInForward, None, [], "runs", ["forward and backward"]),
     (RedrawsNoise, None, [], "gradients", ["checkpoint(", "backward"]),
     (ForgetsPadding, None, [], "padding_ignored", ["padding"]),
     (IgnoresReplay, None, [], "runs", ["replay"]),

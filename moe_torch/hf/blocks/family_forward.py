@@ -169,7 +169,7 @@ def is_decoder_layer(kind: type[nn.Module]) -> bool:
 def keep_placement(native: nn.Module, block: ConvertedBlock) -> None:
     """A ``device_map`` moves the inputs of a whole decoder layer, and not those of its parts."""
     if is_decoder_layer(type(native)) and (hook := private_api.placement_hook(native)) is not None:
-        from accelerate.hooks import add_hook_to_module  # type: ignore[import-untyped]
+        from accelerate.hooks import add_hook_to_module
 
         add_hook_to_module(block, hook)
 

@@ -44,7 +44,7 @@ def try_trainer() -> bool:
 
 @trial("accelerate", "attach")
 def try_accelerator() -> bool:
-    from accelerate import Accelerator  # type: ignore[import-untyped]
+    from accelerate import Accelerator
 
     return has(Accelerator, "backward", *ACCELERATOR_METHODS) and mentions(
         Accelerator, "prepare_model", "ddp_handler", "parallelism_config"

@@ -93,9 +93,9 @@ def shapes_of(model: nn.Module) -> dict[str, Tensor] | None:
 
 
 def _partitions(trainer: Any) -> bool:
-    return (
+    return bool(
         trainer.is_deepspeed_enabled and trainer.accelerator.state.deepspeed_plugin.zero_stage == 3
-    )  # type: ignore[no-any-return]
+    )
 
 
 def _embeddings(model: Any) -> list[Tensor]:

@@ -191,7 +191,8 @@ class Router(internals.CastAwareModule):
                 are one sequence.
             **inputs: For ``choose``.
         """
-        weight, policy = self.weight, self.policy
+        weight = self.weight
+        policy: RoutingPolicy = internals.child(self, "policy")  # type: ignore[assignment]
         is_tokens = isinstance(x, Tensor) and x.is_floating_point() and x.dim()
         if not (is_tokens and x.shape[-1] == self.hidden_size and x.device == weight.device):
             checks.check_floating("x", x)

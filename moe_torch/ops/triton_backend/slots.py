@@ -86,7 +86,7 @@ def combine(rows: Tensor, inverse: Tensor, weights: Tensor | None, out: Tensor) 
     across, constants = _plan_combine(width, k)
     launch.run(
         sums.combine,
-        ceil_div(num_tokens, constants["BLOCK_M"]) * across,
+        -(-num_tokens // constants["BLOCK_M"]) * across,
         *(rows, inverse, None if weights is None else weights.contiguous(), out),
         *(num_tokens, rows.shape[0], k, width),
         **constants,

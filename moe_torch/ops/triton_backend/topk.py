@@ -33,7 +33,7 @@ def top_k(
     constants = _plan_top_k(num_groups, group_size, k)
     launch.run(
         topk.top_k,
-        ceil_div(num_tokens, constants["TOKENS"]),
+        -(-num_tokens // constants["TOKENS"]),
         logits.contiguous(),
         keys,
         None if bias is None else bias.float().contiguous(),

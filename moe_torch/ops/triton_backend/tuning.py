@@ -106,8 +106,9 @@ def _compile(launches: Iterable[Launch]) -> list["Future[None]"]:
             launch.kernel.warmup(*launch.args, grid=(1,), **launch.options, **COMPILER_OPTIONS)
 
     futures, threads = [], ThreadPoolExecutor(min(os.cpu_count() or 1, 4 if _has_peers() else 8))
-    # A tile that launches one kernel for each group of experts has the same options in each.
-    for launch in {(each.kernel, str(each.options)): each for each in launches}.values():
+    # A tile that launches one kernel for each group of experts has the same variant in each.
+    variants = {(e.kernel, str(e.options), *map(type, e.args)): e for e in launches}
+    for launch in variants.values():
         device = launch.args[0].get_device()
         empty = launch._replace(args=[_without_memory(argument) for argument in launch.args])
         futures.append(threads.submit(compile_one, empty, device))

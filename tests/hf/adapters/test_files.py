@@ -169,7 +169,7 @@ def _rewritten(metadata=None, **extra):
         (_configured(r=3), r"is \(10, 16\), but 5 experts of rank 3 need \(15, 16\)"),
         (_configured(target_parameters=None), "no adapter for the experts"),
         (_configured(peft_version="0.18.1"), "PEFT 0.18.1.*merge it with that version"),
-        (_configured(init_lora_weights="pissa"), "changes the base weights"),
+        (_configured(init_lora_weights="pissa"), "can change the base weights"),
         (_rewritten({"moe_torch_format": "2"}), "format version 2.*upgrade"),
         (_rewritten(other=torch.ones(1)), "also holds other.*PeftModel"),
     ],

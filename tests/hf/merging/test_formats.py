@@ -48,9 +48,9 @@ def test_quantising_writes_what_loading_and_saving_do(format, family, options, t
         tmp_path / "saved", **ANYWAY
     )
     hf.merge_adapter(tmp_path / "base", None, tmp_path / "out", quantize=format, **options)
-    # Loading widens a selection bias.
-    biases = {key: t for key, t in stored(tmp_path / "base").items() if "correction_bias" in key}
-    assert_equal(stored(tmp_path / "out"), stored(tmp_path / "saved") | biases)
+    # Loading widens the weight and the selection bias of DeepSeek's router.
+    routers = {key: t for key, t in stored(tmp_path / "base").items() if ".mlp.gate." in key}
+    assert_equal(stored(tmp_path / "out"), stored(tmp_path / "saved") | routers)
     ours, theirs = (config_of(tmp_path / name) for name in ("out", "saved"))
     for config in (ours, theirs):
         for key in {"ignored_layers", "modules_to_not_convert"} & config[

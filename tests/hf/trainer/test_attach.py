@@ -217,7 +217,10 @@ def test_a_checkpoint_of_other_adapters_is_refused(tmp_path):
     ("build", "message"),
     [
         (lambda: tiny("llama"), "no moe_torch router.*replace_moe_layer"),
-        (lambda: add_lora(converted(), 2, 4).requires_grad_(False), "frozen.*add_lora again"),
+        (
+            lambda: add_lora(converted(), 2, 4).requires_grad_(False),
+            "frozen.*add_lora or train_experts again",
+        ),
         (lambda: replace_moe_layer(tiny(output_router_logits=True)), "pass balance_coef"),
     ],
 )
