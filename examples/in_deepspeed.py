@@ -7,7 +7,7 @@ import argparse
 from pathlib import Path
 
 import torch
-from transformers import AutoTokenizer, Trainer, TrainingArguments
+from transformers import AutoTokenizer, Trainer, TrainingArguments, default_data_collator
 
 from moe_torch import hf
 
@@ -41,7 +41,8 @@ def main(argv=None):
         deepspeed=zero,
     )
     data = [{"input_ids": window, "labels": window} for window in windows]
-    trainer = hf.attach(Trainer(model, arguments, train_dataset=data, processing_class=tokenizer))
+    trainer = Trainer(model, arguments, default_data_collator, data, processing_class=tokenizer)
+    hf.attach(trainer)
     trainer.train()
     trainer.save_model()
 

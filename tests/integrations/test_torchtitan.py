@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.nn.attention.flex_attention import AuxOutput, create_mask
 
 from tests import reference
-from tests.distributed.ranks import run
+from tests.distributed.ranks import Pool
 
 pytest.importorskip("torchtitan")
 
@@ -112,6 +112,12 @@ def context_of(ranks, ep):
     return parallelism_context.ParallelismContext(
         **sizes, world_size=ranks, enable_sequence_parallel=False
     )
+
+
+def run(ranks, function, **kwargs):
+    """In new processes, as torch's caches confuse the equal meshes of two layouts."""
+    with Pool(ranks) as pool:
+        return [value for _, value in pool.run(function, **kwargs)]
 
 
 class Run:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from moe_torch.distributed.ddp import check_not_offloaded
@@ -57,6 +58,16 @@ def prepare(trainer: Any) -> None:
         # A layer reads its children's parameters without calling them, so it is gathered whole.
         for layer in (m for m in trainer.model.modules() if isinstance(m, SparseMLP)):
             set_z3_leaf_module(layer, True)
+            layer.register_forward_pre_hook(_with_input_gradient)
+
+
+def _with_input_gradient(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """ZeRO 3 reduces a leaf's gradients once its input has one, or else before they exist."""
+    if not (torch.is_grad_enabled() and any(p.requires_grad for p in layer.parameters())):
+        return None
+    if not args:
+        raise ValueError("under ZeRO 3, pass an MoE layer its input by position, not by keyword")
+    return None if args[0].requires_grad else (args[0].detach().requires_grad_(), *args[1:])
 
 
 @contextmanager
