@@ -22,8 +22,8 @@ def main():
     add = parser.add_argument
     add("--model", default=GRANITE)
     add_text_arguments(parser)
-    add("--steps", type=int, default=8, help="forwards that set the thresholds; nothing trains")
-    add("--targets", type=int, nargs="+", default=[4, 8, 12, 16], help="experts a token")
+    add("--steps", type=int, default=6, help="forwards that set the thresholds; nothing trains")
+    add("--targets", type=int, nargs="+", default=[4, 8, 12], help="experts a token")
     add("--device", type=torch.device, default="cpu")
     args = parser.parse_args()
     torch.manual_seed(0)

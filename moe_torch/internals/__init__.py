@@ -45,6 +45,7 @@ from moe_torch.internals.engine import (
     wanted_gradients,
     without_modes,
 )
+from moe_torch.internals.inductor import Loop, compile_loop
 from moe_torch.internals.modules import (
     Cast,
     CastAwareModule,
@@ -95,6 +96,7 @@ from moe_torch.internals.stack import (
 __all__ = [
     "Cast",
     "CastAwareModule",
+    "Loop",
     "ModuleCall",
     "Run",
     "TorchDispatchMode",
@@ -110,6 +112,7 @@ __all__ = [
     "child",
     "children",
     "collectives",
+    "compile_loop",
     "creation_number",
     "ddp_outputs",
     "descendant",

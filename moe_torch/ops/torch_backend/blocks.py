@@ -118,7 +118,9 @@ class Block:
         return (result if bias is None else result.add_(bias[self._range, None])).flatten(0, 1)
 
 
-def plan_blocks(counts: Sequence[int], like: Tensor, other_width: int) -> list[Block]:
+def plan_blocks(
+    counts: Sequence[int], like: Tensor, other_width: int, in_loops: bool = False
+) -> list[Block]:
     """Group the busy experts' rows, for buffers that are as wide as ``like`` or ``other_width``."""
     widest = max(like.shape[1], other_width)
     # In half precision, a sum over an expert's blocks would round its weight gradients each time.
@@ -128,7 +130,7 @@ def plan_blocks(counts: Sequence[int], like: Tensor, other_width: int) -> list[B
     most = _MOST_ELEMENTS // 2 if cpu.onednn_beats_blas() else _MOST_ELEMENTS
     alone = max(min(most // widest, _MOST_ROWS), together, _FAST_ROWS)
     blocks: list[Block] = []
-    start, unpack = 0, Unpacker(like)
+    start, unpack = 0, Unpacker(like, in_loops)
     for expert, count in enumerate(counts):
         if count == 0:
             continue

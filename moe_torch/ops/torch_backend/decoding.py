@@ -12,6 +12,7 @@ from moe_torch.ops.projection import Projection, Stack
 from moe_torch.ops.torch_backend import batches, blas, layouts
 from moe_torch.ops.torch_backend.decoding_plan import MOST_COPIES, Plan, plan_rows
 from moe_torch.ops.torch_backend.integer_products import packed_linear
+from moe_torch.ops.torch_backend.loops import products
 
 # Up to this many slots, all rows fit in cache.
 MOST_SLOTS = 1024
@@ -40,9 +41,12 @@ def decode(operands: Operands, indices: Tensor) -> Tensor:
 
 
 def _project(rows: Tensor, p: Projection, plan: Plan) -> Tensor:
+    out = None
     if plan.grouped and isinstance(p.data, Tensor):
         out = batches.grouped_linear(rows, p.data, plan.ends, plan.experts, plan.grouped)
-    else:
+    elif plan.height:
+        out = _in_a_loop(rows, p.data, plan)
+    if out is None:
         out = _multiply(rows, p.data, plan)
     if p.bias is not None:
         out.add_(p.bias.index_select(0, plan.experts).to(rows.dtype))
@@ -56,13 +60,21 @@ def _project(rows: Tensor, p: Projection, plan: Plan) -> Tensor:
     return out
 
 
+def _in_a_loop(rows: Tensor, stack: Stack, plan: Plan) -> Tensor | None:
+    experts = plan.experts
+    if isinstance(stack, Rounded):
+        busy, experts = experts.unique_consecutive(return_inverse=True)
+        stack = stack.pack(busy.tolist())
+    return products.linear(rows, experts, stack, plan.height)
+
+
 def _multiply(rows: Tensor, stack: Stack, plan: Plan) -> Tensor:
     sizes = [run.experts * run.rows for run in plan.runs]
     if isinstance(stack, Packed):
-        return packed_linear(rows, sizes, stack, [run.first for run in plan.runs])
+        return packed_linear(rows, sizes, stack, [run.first for run in plan.runs], plan.in_loops)
     if isinstance(stack, Rounded):  # The integer products round otherwise than the dense ones.
         busy = stack.pack([run.first for run in plan.runs])
-        return packed_linear(rows, sizes, busy, list(range(len(sizes))))
+        return packed_linear(rows, sizes, busy, list(range(len(sizes))), plan.in_loops)
     parts = zip(plan.runs, rows.split_with_sizes(sizes), strict=True)
     return torch.cat(
         [

@@ -7,13 +7,20 @@ import torch
 from torch import Tensor
 
 from moe_torch.ops.backend import Operands
+from moe_torch.ops.projection import Stack
 from moe_torch.ops.tensors import power_of_two
-from moe_torch.ops.torch_backend import batches
+from moe_torch.ops.torch_backend import batches, blas
+from moe_torch.ops.torch_backend.integer_products import reads_int4_as_stored
+from moe_torch.ops.torch_backend.loops.compiling import suits_loops
+from moe_torch.ops.torch_backend.loops.products import HEIGHTS
 
 # Neighbouring experts share a batched product while a call costs as much as reading a weight.
 _SMALL_WEIGHT, _LONGEST_RUN = 1 << 20, 16
 # Up to this many rows, each takes a copy of its adapter, so that one product serves all.
 MOST_COPIES = 32
+# These are mean rows of a busy expert. Up to the first, padding would cost more than it shares.
+# A loop multiplies in fp32, so a CPU's own 16-bit products overtake it sooner.
+_MOST_SINGLE_ROWS, _MOST_HALF_LOOP_ROWS, _MOST_LOOP_ROWS = 1.6, 6, 48
 
 
 class Run(NamedTuple):
@@ -29,6 +36,8 @@ class Plan(NamedTuple):
 
     runs: list[Run]
     grouped: batches.Grouping | None  # One call stands for all runs.
+    in_loops: bool  # The layer is large enough for generated loops.
+    height: int  # Unless it is 0, a loop takes so many rows of an expert at once.
     ends: Tensor  # Of each expert's rows.
     tokens: Tensor  # Of each row.
     experts: Tensor  # Of each row.
@@ -49,7 +58,11 @@ def plan_rows(operands: Operands, indices: Tensor) -> Plan | None:
     adapted = filled > MOST_COPIES and (up.lora_a is not None or down.lora_a is not None)
     runs: list[Run] = []
     grouped: batches.Grouping | None = "dots"
-    if adapted or not batches.suits_dots(x, mean_rows, *stacks):
+    in_loops = suits_loops(x, up.data)
+    if height := _loop_height(x, mean_rows, up.data) if in_loops else 0:
+        pairs = zip(busy.tolist(), counts[busy].tolist(), strict=True)
+        runs, grouped = [Run(e, 1, -(-count // height) * height) for e, count in pairs], None
+    elif adapted or not batches.suits_dots(x, mean_rows, *stacks):
         dense = isinstance(up.data, Tensor) and isinstance(down.data, Tensor)
         small = dense and up.data.shape[1] * x.shape[1] <= _SMALL_WEIGHT
         rows_of = dict(zip(busy.tolist(), counts[busy].tolist(), strict=True))
@@ -66,7 +79,20 @@ def plan_rows(operands: Operands, indices: Tensor) -> Plan | None:
     slot_of_row, row_of_slot = np.full(total, slots[0]), np.empty_like(chosen)
     slot_of_row[places], row_of_slot[slots] = slots, places
     arrays = ends, slot_of_row // indices.shape[1], chosen[slot_of_row], row_of_slot[chosen >= 0]
-    return Plan(runs, grouped, *map(torch.from_numpy, arrays))
+    return Plan(runs, grouped, in_loops, height, *map(torch.from_numpy, arrays))
+
+
+def _loop_height(x: Tensor, mean_rows: float, stack: Stack) -> int:
+    """0 where torch's own products are the faster."""
+    if isinstance(stack, Tensor):
+        is_served = stack.dtype == x.dtype == torch.bfloat16 and stack.is_contiguous()
+    else:
+        has_product = x.dtype == torch.bfloat16 and stack.format in ("int8", "int4")
+        is_served = not (has_product and reads_int4_as_stored())  # Both are fast with AVX-512.
+    most = _MOST_LOOP_ROWS if blas.product_dtype(x) == torch.float32 else _MOST_HALF_LOOP_ROWS
+    if not is_served or mean_rows > most:
+        return 0
+    return HEIGHTS[mean_rows > _MOST_SINGLE_ROWS]
 
 
 def _runs(rows_of: dict[int, int], most_rows: int) -> list[Run]:

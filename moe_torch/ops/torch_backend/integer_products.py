@@ -19,10 +19,19 @@ _INT4_GROUPS = (32, 64, 128, 256)
 _Product = Callable[[Sequence[Tensor], Packed, Sequence[int]], Tensor]
 
 
-def packed_linear(rows: Tensor, sizes: list[int], stack: Packed, experts: list[int]) -> Tensor:
+def packed_linear(
+    rows: Tensor, sizes: list[int], stack: Packed, experts: list[int], in_loops: bool
+) -> Tensor:
     """The product of each expert's matrix with the next ``sizes[i]`` rows."""
-    product = _integer_product(rows, stack) if max(sizes) <= _MOST_ROWS else None
-    return (product or _unpacking)(rows.contiguous().split_with_sizes(sizes), stack, experts)
+    parts = rows.contiguous().split_with_sizes(sizes)
+    if max(sizes) <= _MOST_ROWS and (product := _integer_product(rows, stack)) is not None:
+        return product(parts, stack, experts)
+    unpack, pairs = Unpacker(rows, in_loops), zip(parts, experts, strict=True)
+    return torch.cat([blas.linear(part, unpack(stack, expert)) for part, expert in pairs])
+
+
+def reads_int4_as_stored() -> bool:
+    return _int4_product() is _int4
 
 
 def _integer_product(rows: Tensor, stack: Packed) -> _Product | None:
@@ -35,11 +44,6 @@ def _integer_product(rows: Tensor, stack: Packed) -> _Product | None:
     if stack.format == "int4" and group in _INT4_GROUPS:
         return _int4_product()
     return None
-
-
-def _unpacking(parts: Sequence[Tensor], stack: Packed, experts: Sequence[int]) -> Tensor:
-    unpack, pairs = Unpacker(parts[0]), zip(parts, experts, strict=True)
-    return torch.cat([blas.linear(part, unpack(stack, expert)) for part, expert in pairs])
 
 
 def _int8(parts: Sequence[Tensor], stack: Packed, experts: Sequence[int]) -> Tensor:

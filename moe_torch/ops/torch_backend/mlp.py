@@ -10,6 +10,8 @@ from moe_torch.ops.projection import Projection
 from moe_torch.ops.tensors import without_autocast
 from moe_torch.ops.torch_backend import emulation, layouts, nonlinearity
 from moe_torch.ops.torch_backend.blocks import Block, plan_blocks, zero_idle
+from moe_torch.ops.torch_backend.loops import activation
+from moe_torch.ops.torch_backend.loops.compiling import suits_loops
 from moe_torch.ops.torch_backend.nonlinearity import DropoutMasks
 from moe_torch.ops.torch_backend.projections import accumulate, dot_bias, project
 
@@ -26,7 +28,10 @@ class _Pass:
         if filled > rows:
             raise ValueError(f"{filled} slots are filled, but max_rows leaves only {rows} rows")
         self.x, self.step = x, step
-        self.blocks = plan_blocks(self.sizes, x, up.data.shape[1])
+        in_loops = suits_loops(x, up.data)
+        self.blocks = plan_blocks(self.sizes, x, up.data.shape[1], in_loops)
+        is_plain = not (self.fp8 or step.dropout or step.interleaved)
+        self.activates_in_loops = in_loops and is_plain and weights.dtype == torch.float32
         self.slots = saved.order[:filled]
         self.tokens = self.slots // max(weights.shape[1], 1)
         self.scales = weights.reshape(-1)[self.slots, None]
@@ -97,19 +102,24 @@ def mlp_forward(
     run = _Pass(operands, saved)
     up, down = run.projections(operands)
     y = weights.new_zeros(x.shape)
+    loop = activation.forward_loop(run.step, width, x.dtype) if run.activates_in_loops else None
+    # The slot's weight goes on whichever side is cheaper and still right.
+    early = down.bias is None and (loop is not None or width <= hidden) and not run.fp8
 
     for block in run.blocks:
         span = block.span
         gathered = run.gather("x", block, x)
         h = saved.h[span] if keep_h else run.scratch("h", block, columns)
         h = project(gathered, up, block, h, keep_h).out
-        run.activate(h, a := run.scratch("a", block, width))
-        # The slot's weight goes on whichever side is cheaper and still right.
-        early = down.bias is None and width <= hidden and not run.fp8
-        if early:
-            a.mul_(run.inner_scales[span])
+        a, scales = run.scratch("a", block, width), run.scales[span]
+        if loop is not None:
+            loop(h, scales if early else torch.ones_like(scales), a)
+        else:
+            run.activate(h, a)
+            if early:
+                a.mul_(run.inner_scales[span])
         out = project(a, down, block, gathered).out
-        run.add_to_tokens(block, out if early else out.to(y.dtype).mul_(run.scales[span]), y)
+        run.add_to_tokens(block, out if early else out.to(y.dtype).mul_(scales), y)
     saved.h[len(run.slots) :].zero_()
     return y.to(x.dtype), saved
 
@@ -128,6 +138,9 @@ def mlp_backward(dy: Tensor, operands: Operands, saved: Saved, out: Gradients) -
     if dx is not None:
         dx = dx.zero_() if dx.dtype == wide else weights.new_zeros(x.shape)
     d_scales = weights.new_empty(len(run.slots))
+    needs_g, loop = needs_dh or out.weights is not None, None
+    if needs_g and run.activates_in_loops:
+        loop = activation.backward_loop(step, width, x.dtype)
 
     for block in run.blocks:
         span = block.span
@@ -138,27 +151,33 @@ def mlp_backward(dy: Tensor, operands: Operands, saved: Saved, out: Gradients) -
         else:
             h = project(gathered, up, block, run.scratch("h", block, columns)).out
         dh = run.scratch("dh", block, columns)
-        # The activation is done with before dh is written, so it can borrow that memory.
-        mask = run.activate(h, a := dh.view(-1, width)[: len(dh)])
-
         low = None
-        if needs_dh or out.weights is not None:
+        if needs_g:
             g, low = project(d_out, down_back, block, run.scratch("g", block, width))
-        if out.weights is not None:
-            spare = dh.view(-1, width)[len(dh) :] if step.gated and dh.dtype == wide else None
-            _row_dots(g, a, spare, d_scales[span])
-            if down.bias is not None:
-                d_scales[span] += dot_bias(d_out.to(wide), down.bias, block)
+        if loop is not None:
+            a = run.scratch("a", block, width)
+            d_scales[span] = loop(h, run.scales[span], g, a, *dh.split(width, 1))[0]
+        else:
+            # The activation is done with before dh is written, so it can borrow that memory.
+            mask = run.activate(h, a := dh.view(-1, width)[: len(dh)])
+            if out.weights is not None:
+                spare = dh.view(-1, width)[len(dh) :] if step.gated and dh.dtype == wide else None
+                _row_dots(g, a, spare, d_scales[span])
+            if out.rows is not None or out.down.needs_input:
+                a.mul_(scales)
+        if out.weights is not None and down.bias is not None:
+            d_scales[span] += dot_bias(d_out.to(wide), down.bias, block)
         if out.rows is not None:
-            torch.mul(a, scales, out=out.rows.scaled_a[span])
+            out.rows.scaled_a[span] = a
         if out.down.needs_input:
-            accumulate(d_out, a.mul_(scales), down, block, out.down, low)
+            accumulate(d_out, a, down, block, out.down, low)
         if out.down.bias is not None:
             block.sum(d_out * scales, out.down.bias)
         if not needs_dh:
             continue
 
-        run.differentiate(block, h, g, mask, dh)
+        if loop is None:
+            run.differentiate(block, h, g, mask, dh)
         if out.rows is not None:
             out.rows.dh[span] = dh
         low = None

@@ -28,8 +28,13 @@ def backward(h: Tensor, grad: Tensor, step: Nonlinearity, out: Tensor) -> Tensor
     """Write ``act'(h) * grad`` to ``out``, which has the shape of ``h``."""
     if not step.gated:
         return _slope(h, grad, step.name, out)
-    gate, up = split_gate(h, step.interleaved)
-    d_gate, d_up = split_gate(out, step.interleaved)
+    gated_backward(*split_gate(h, step.interleaved), grad, step, *split_gate(out, step.interleaved))
+    return out
+
+
+def gated_backward(
+    gate: Tensor, up: Tensor, grad: Tensor, step: Nonlinearity, d_gate: Tensor, d_up: Tensor
+) -> None:
     if step.name == "clamped_swiglu":
         low, inner = gate.clamp(max=step.limit), up.clamp(-step.limit, step.limit)
         inside = torch.le if clamp_has_slope_at_bound() else torch.lt
@@ -40,7 +45,6 @@ def backward(h: Tensor, grad: Tensor, step: Nonlinearity, out: Tensor) -> Tensor
     else:
         _pointwise(gate, step.name, d_up).mul_(grad)
         _slope(gate, grad, step.name, d_gate).mul_(up)
-    return out
 
 
 class DropoutMasks:
