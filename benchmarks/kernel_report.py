@@ -4,6 +4,12 @@ The backend runs on meta tensors with its launches recorded, so each kernel is s
 it would be on that GPU. Run it without TRITON_INTERPRET:
 
     python benchmarks/kernel_report.py --arch sm_90 --candidates
+
+A tile is rows by columns by terms a step. "Buffers" counts the steps that are loaded ahead or in
+use. Registers and spilled bytes are for each thread. Traffic is counted from each launch's
+arguments under even load: "cached" reads a gathered token once, and "uncached" once for each slot.
+Most of its excess over the least is the experts' output rows, which are written and then summed.
+That is the price of a sum without atomics.
 """
 
 import argparse

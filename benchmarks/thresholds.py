@@ -1,4 +1,7 @@
-"""Held-out loss against experts per token, with Expert Threshold routing in a pretrained model."""
+"""Held-out loss against experts per token, with Expert Threshold routing in a pretrained model.
+
+The example starts its thresholds as a plain mean, where the paper warms up with expert choice.
+"""
 
 import argparse
 import runpy

@@ -2,6 +2,12 @@
 
 Every function takes any leading dimensions and zero tokens, and leaves its inputs alone.
 Scores, weights and losses are fp32 (fp64 stays fp64); indices and counts are int64.
+
+Random numbers come only from a function's ``generator``. Values, such as an index's range, are
+checked in eager mode on a CPU. Elsewhere the check would stall the device: there a wild index is an
+empty slot, and ``permute`` leaves out the slots that exceed its ``capacity`` or ``max_rows``. Only
+``plan_placement`` and ``plan_replicas`` run on the host. No function builds a tokens by experts by
+capacity tensor, or loops over tokens.
 """
 
 from moe_core.assignment import expert_choice_route, sinkhorn_route

@@ -44,6 +44,9 @@ def balance_loss(
     ``f`` is each expert's share of the filled slots. ``P`` is the mean over real tokens of the
     scores, normalised per token. A batch with no real token gives 0.
 
+    transformers' loss pools the layers and is k at an even load, so its coefficient c is about ``k
+    * c`` here, shared among the layers.
+
     Args:
         logits: ``[..., experts]``, not probabilities.
         indices: ``[..., k]``, the choices before any dropping.

@@ -29,6 +29,10 @@ def quantile_histogram(
     Sum the results over microbatches and ranks. They are integers, so the sum does not depend on
     how the batch was divided.
 
+    A token's gap is its (k + 1)-th best biased score less the expert's. The bins are 3% wide on
+    both sides of 0. So their error shrinks with the step, scores need no bound, and a step is at
+    most about 4.
+
     Args:
         logits: ``[..., experts]``.
         k: As in ``route``, like ``bias``, ``score`` and ``mask``.

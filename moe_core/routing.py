@@ -44,6 +44,9 @@ def route(
     Ties go to the lowest index on every device. An expert whose logit is -inf is never chosen,
     which can leave a slot empty. NaN ranks first, so that it shows in the weights.
 
+    A score that underflows changes no normalised weight nor, without ``bias`` or ``groups``, a
+    choice. Top-k followed by softmax is ``normalize=True``.
+
     Args:
         logits: ``[..., experts]``.
         k: Experts per token.

@@ -30,6 +30,8 @@ def add_lora(
     A model has these adapters or PEFT's, never both. To adapt the experts with PEFT, see
     ``moe_torch.hf.accelerate_lora``.
 
+    Products are in the experts' dtype. On a mesh the adapters are sharded like their experts.
+
     Args:
         model: Holds ``MLPExperts``, as a ``SparseMLP`` or a converted model does.
         rank: Of each expert's update ``alpha / rank * B @ A``, which is never formed.

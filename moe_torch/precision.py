@@ -25,6 +25,16 @@ def set_expert_precision(model: Model, precision: str | None) -> Model:
 
     Parameters, their gradients and the state dict keep their dtype.
 
+    For a format, the sum is rounded to the stored weight's dtype first, also under autocast. FSDP's
+    ``param_dtype`` is refused, as it would hand over narrower copies. Scratch is one expert on the
+    torch backend, and otherwise one projection of one layer.
+
+    In FP8, a scale is the least power of two that brings its tile within 448, so a rounded value is
+    exact in bf16. Weight gradients, biases and adapters use the rounded rows in the model's dtype.
+    A NaN or an infinity makes its tile NaN, so a loss scaler still sees it. In bf16 the exchange
+    sends about 0.76 of its bytes. The composed path emulates FP8 on a GPU too, and second and
+    forward-mode derivatives are refused.
+
     Args:
         model: Holds dense ``MLPExperts``, with sizes that the format can hold. For ``"fp8"`` they
             are not offloaded, and their widths on each rank are multiples of 128.

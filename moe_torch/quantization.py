@@ -16,6 +16,11 @@ def quantize_experts(model: Model, format: str) -> Model:
     their dtype. No more than one expert is ever held unpacked. Build the optimizer afterwards.
     Experts that ``set_expert_precision`` has set to this format keep their outputs.
 
+    The bytes are those of compressed-tensors, or for FP8 those of transformers. In a state dict the
+    values are ``experts.<projection>``, the scales ``experts.<projection>_<format>_scale_<dtype>``,
+    and NVFP4's second ones ``experts.<projection>_global_scale``. All are uint8, so casts leave
+    them alone. To load one, pack the model first, which costs nothing on the meta device.
+
     Args:
         model: Holds ``MLPExperts``, on any device, ``"meta"`` included, and is not yet sharded.
         format: ``"int8"``, ``"fp8"``, ``"int4"``, ``"mxfp4"`` or ``"nvfp4"``.

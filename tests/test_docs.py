@@ -1,10 +1,12 @@
 """The manual's ``python`` blocks run, a page's in order; ``py`` marks a fragment.
 
-A ``python pretrained`` block downloads a real model.
+A ``python pretrained`` block downloads a real model, and a ``python torchrun`` one needs ranks.
 """
 
 import json
+import os
 import re
+import subprocess
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -71,6 +73,17 @@ def check_chosen(names):
     )
     assert not logits(stock("served")).allclose(logits(stock(GRANITE)), atol=1e-3)
     assert stock("pruned").config.num_local_experts == 24
+
+
+def test_the_program_for_many_ranks_runs(tmp_path):
+    text = (ROOT / "docs" / "distributed.md").read_text()
+    (program,) = re.findall(r"^```python torchrun\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+    (tmp_path / "program.py").write_text(program)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
+    command = [*torchrun, "--nproc-per-node", "2", "program.py"]
+    subprocess.run(command, cwd=tmp_path, env=environment, check=True, timeout=300)
+    assert (tmp_path / "run" / "checkpoint.json").exists()
 
 
 @pytest.mark.pretrained

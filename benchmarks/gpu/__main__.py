@@ -5,6 +5,9 @@
 
 First all cases compile side by side, then they are timed one after another, and then the tests run
 side by side. Each phase has a share of the time, and the most telling cases come first in it.
+
+``make gpu FLAGS="--only LoRA --minutes 4"`` chooses cases by their titles, and ``FLAGS=--tiny``
+rehearses on a CPU.
 """
 
 import argparse

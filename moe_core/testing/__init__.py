@@ -2,6 +2,11 @@
 
 Each check runs a callable on generated inputs and tests named invariants. A failure is an
 ``AssertionError`` that names the invariant and shows a shrunk input. Runs are seeded.
+
+Every check requires that your code raises nothing (``runs``), returns tensors of the right shape
+and kind (``shapes``), and leaves its arguments alone (``inputs_unchanged``). Only the last can be
+skipped. ``tolerance`` is a share of the largest expected value or of 1, with allowance for terms
+that cancel. Its default is 3e-5 in fp32, 0.03 in bf16 and 0.004 in fp16.
 """
 
 from importlib.util import find_spec

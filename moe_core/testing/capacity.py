@@ -45,9 +45,15 @@ def check_capacity_rule(
 ) -> None:
     """Test ``fn(routing, num_experts, capacity) -> (weights, indices)``, like ``apply_capacity``.
 
-    The invariants are ``inputs_unchanged``, ``slots_in_place``, ``capacity_respected``,
-    ``no_needless_drop``, ``priority``, ``dropped_weigh_nothing``, ``weights_kept`` and
-    ``gradients``. A rule that renormalises skips the last two.
+    The invariants are:
+
+    - ``slots_in_place``: A slot keeps its expert, or becomes -1.
+    - ``capacity_respected``, ``no_needless_drop``: No expert exceeds its room, or drops with room
+      left.
+    - ``priority``: The right slots stay.
+    - ``dropped_weigh_nothing``: An empty slot has weight 0.
+    - ``weights_kept``, ``gradients``: The other weights and their gradients pass unchanged. A rule
+      that renormalises skips both.
 
     Args:
         fn: The rule. A dropped slot has index -1 and weight 0.

@@ -48,8 +48,12 @@ def check_experts(
 ) -> None:
     """Test ``fn(x[T, H], routing, w_in, w_out[E, H, I]) -> y[T, H]`` against fp64 arithmetic.
 
-    The invariants are ``inputs_unchanged``, ``unrouted_is_zero``, ``repeatable``,
-    ``independent_tokens``, ``values`` and ``gradients``.
+    The invariants are:
+
+    - ``unrouted_is_zero``: A token with no expert gives zeros.
+    - ``repeatable``: A second call gives the same bits.
+    - ``independent_tokens``: A token gives the same result among other neighbours.
+    - ``values``, ``gradients``: The output, and the gradients of all four inputs, equal fp64's.
 
     Args:
         fn: Sums ``weight * w_out[e] @ act(w_in[e] @ x)`` over each token's slots.

@@ -28,6 +28,13 @@ def record_golden(
 ) -> None:
     """Write ``logits[T, E]`` and the result of ``fn(logits, k)`` as JSON, one token a line.
 
+    The file holds the exact logits, with ``"-inf"``, ``"inf"`` and ``"nan"`` as strings. Its
+    version is 2 if the tokens have other than k slots:
+
+        {"format": "moe_core.golden", "version": 1, "k": 2, "dtype": "bfloat16", "tokens": [
+        {"indices": [0, -1], "weights": [1.0, 0.0], "logits": [0.5, "-inf", "-inf"]}
+        ]}
+
     Args:
         fn: A router, as for ``check_router``.
         path: The file to write.

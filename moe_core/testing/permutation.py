@@ -40,9 +40,12 @@ def check_permutation(
 ) -> None:
     """Test that a pair loses no token, duplicates none, and gives each its own experts' rows.
 
-    The invariants are ``inputs_unchanged``, ``tokens_conserved``, ``expert_order``,
-    ``weighted_sum`` and ``gradients``. The last two mean little unless the rows are in expert
-    order; the order within an expert is free.
+    The invariants are:
+
+    - ``tokens_conserved``: There is one exact copy of a token for each of its slots.
+    - ``expert_order``: Expert 0's rows come first, and so on. The order within an expert is free.
+    - ``weighted_sum``, ``gradients``: Each token gets its own experts' rows times its weights.
+      These two mean little unless the rows are in expert order.
 
     Args:
         permute: ``(x[T, H], indices[T, k], num_experts) -> (rows[..., H], state)``. Rows of zeros

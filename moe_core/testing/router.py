@@ -62,9 +62,23 @@ def check_router(
 ) -> None:
     """Test ``fn(logits[T, E], k) -> (weights[T, slots], indices[T, slots])``.
 
-    The invariants are ``inputs_unchanged``, ``indices_in_range``, ``distinct_indices``,
-    ``finite_weights``, ``repeatable``, ``independent_tokens``, ``best_experts``, ``weight_sum``,
-    ``weight_values`` and ``gradients``. Scores that differ only by rounding count as tied.
+    Scores that differ only by rounding count as tied. The invariants are:
+
+    - ``indices_in_range``: 0 to E - 1, or -1 with weight 0.
+    - ``distinct_indices``, ``finite_weights``: No expert twice for one token; no NaN or infinity.
+    - ``repeatable``: The same result from a second call. Check a noisy router with its noise off.
+    - ``independent_tokens``: The same result for a token alone, or in another place.
+    - ``best_experts``: No allowed expert outscores a chosen one, or waits while a slot is empty.
+    - ``weight_sum``, ``weight_values``: The weights sum as promised, and are the experts' scores.
+    - ``gradients``: They equal the formula's. With ``weight_values`` skipped, they equal finite
+      differences in fp32, and in half precision are only finite.
+
+    These hold only if you ``require`` them:
+
+    - ``best_first``, ``ties_to_lowest``, ``forbidden_unused``: The order of slots, the tie rule of
+      ``route``, and no slot for a logit of -inf.
+    - ``causal``: Later tokens change no earlier one's choice. A threshold from the batch breaks it.
+    - ``batch_independent``: In evaluation, other sequences change no choice.
 
     Args:
         fn: The router. An empty slot has index -1 and weight 0. A ``moe_torch.Router`` is tested

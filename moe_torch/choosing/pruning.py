@@ -67,6 +67,10 @@ def prune_experts(model: Model, chosen: Choice) -> Model:
     keep their bytes, and offloaded ones move to a new temporary file. Gradients are cleared; build
     the optimizer afterwards.
 
+    An MTP layer is exported with all its experts, so an engine can no longer draft with it. PEFT's
+    adapter on a router is refused. So is saving unequal layers where the config has one count, and
+    saving an adapter of a model that was pruned after loading.
+
     Args:
         model: Holds ``SparseMLP`` layers, and is not yet wrapped or sharded.
         chosen: The numbers of the experts to keep, by their layer's name, as

@@ -23,6 +23,10 @@ def train_experts(model: Model, chosen: Choice) -> Model:
     are saved, loaded and merged as adapters are: by ``hf.save_lora``, ``hf.load_lora``,
     ``merge_lora`` and ``hf.merge_adapter``. Build the optimizer afterwards.
 
+    To start a copy from 16 bits while the rest are packed, call this before ``quantize_experts``.
+    On a GPU, and when compiled, backward repeats the chosen experts' first product, as saving it
+    would take rows for every slot.
+
     Args:
         model: Holds ``SparseMLP`` layers, has none of PEFT's adapters, and is not sharded. ``ddp``
             and ``fsdp`` can follow, and expert parallelism cannot.

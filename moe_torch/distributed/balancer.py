@@ -62,6 +62,9 @@ class LoadBalancer:
     groups. Copies that it cannot know of, such as a moving average of the weights, are yours to
     permute.
 
+    Routing records from before a move are refused. So are layers that share a router or experts,
+    and a step while FSDP accumulates.
+
     Args:
         model: After ``parallelize`` with ``expert_dims``, and without adapters. Can be a list of
             this rank's pipeline stages.

@@ -35,6 +35,10 @@ def ddp(model: nn.Module, **kwargs: Any) -> DistributedDataParallel:
     plain DDP. Where only experts or their adapters are trained, DDP would refuse; the result is
     then a stand-in with the same ``module`` and ``no_sync``.
 
+    Plain DDP would reduce wrongly, so a parallelized model refuses it. With
+    ``find_unused_parameters=True``, all gradients are reduced after backward, as DDP's buckets
+    would fall between the exchanges at different points on each rank.
+
     Args:
         model: After ``parallelize``, on its device.
         kwargs: For ``DistributedDataParallel``. The process group is that of the whole mesh.

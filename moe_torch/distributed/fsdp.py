@@ -45,6 +45,10 @@ def fsdp(
     precision policy each ``Router`` keeps its own precision. ``set_requires_gradient_sync`` holds
     back the experts' reductions too. Build the optimizer afterwards.
 
+    A layer's experts and router are gathered when the unit around them starts, so call the unit and
+    not its parts. After ``to_empty``, our layers' ``reset_parameters`` gives the weights of one
+    process, and torch's own does not. Before torch 2.13, packed experts stay whole, with a warning.
+
     Args:
         model: After ``parallelize``, or not parallelized at all. It can be on the meta device.
         units: Modules, or classes of modules, to gather one at a time: usually the blocks.

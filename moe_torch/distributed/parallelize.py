@@ -63,6 +63,19 @@ def parallelize(
     on the meta device stays there. Bad arguments raise the same error on every rank, before the
     model is changed.
 
+    The experts' parameters become ``DTensor``s, and ``experts.local_expert_indices`` says which a
+    rank holds. ``add_lora`` goes before or after this, but before ``ddp`` or ``fsdp``. Every
+    dimension but ``replicated_dim`` carries different tokens, ``tensor_dim`` included.
+
+    The host waits for the device once in each stage of the exchange, and once more with
+    ``spare_experts``. Each chunk costs one more pass over the experts' weight gradients, so
+    ``chunks`` pays with many tokens for each expert. ``max_tokens`` costs the bytes of
+    ``"allgather"``.
+
+    Nothing is borrowed while the load is within 5% of the mean. ``spare_experts`` refuses
+    ``max_tokens``, a graph without breaks, and a schedule that splits backward, as its plan is made
+    on the host. Packed and rounded experts refuse ``tensor_dim``.
+
     Args:
         model: The same on every rank of the mesh, or with ``pipeline_dim``, of one stage.
         mesh: With named dimensions. Experts are replicated over those not named below.

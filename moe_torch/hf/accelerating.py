@@ -19,6 +19,9 @@ def accelerate_lora(model: Model) -> Model:
     converted move to ``experts_implementation="moe_torch"``. Adapters that cannot be sped up stay
     on PEFT's code, with one warning.
 
+    It needs PEFT 0.19.1, and 0.22 over packed or offloaded experts and with ``tensor_dim``. On a
+    mesh, PEFT's adapters stay whole on each rank unless ``fsdp`` shards them.
+
     Args:
         model: A ``PeftModel``, or a model that PEFT's adapters were added to.
 

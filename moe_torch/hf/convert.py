@@ -36,6 +36,18 @@ def replace_moe_layer(
     With no option the model computes what it did, adds no loss, and saves what stock transformers
     loads. A second call changes only the options that it names.
 
+    The parameters are the same objects, so an optimizer stays valid, and the native router stays,
+    so ``output_router_logits`` works. PEFT can come before or after. Remote code, hooks on a block,
+    and experts that another library has quantised, sharded or offloaded are refused.
+
+    A model's 2-D ``attention_mask`` keeps padding out of every count, loss and drop. A 4-D mask,
+    such as ``generate`` makes for a static cache, marks no padding, and neither does a lone
+    layer's. A loss of each sequence tells packed documents apart by ``position_ids``. In Gemma 4
+    the block is the whole decoder layer, and statistics name that.
+
+    With ``router``, padding gets no experts, and ``output_router_logits``, ``merge_adapter`` and
+    ``named_weights`` are refused.
+
     Args:
         model: A model or a lone decoder layer, on any device, ``"meta"`` included.
         router: A subclass of ``Router``, or a function of ``(hidden_size, num_experts, top_k)``

@@ -44,6 +44,15 @@ def from_pretrained(
     activations are not quantised. An adapter's folder gives its base with the adapter: a
     ``PeftModel``, unless it adapts only the experts.
 
+    Of a multimodal folder it loads the text part, where transformers has a class for that. An index
+    may name no file outside its folder. For ``.bin`` or GGUF files, load with transformers and call
+    ``replace_moe_layer``. A ``device_map`` cannot use the disk.
+
+    Quantised checkpoints keep their own rows, groups or blocks, and their scales for activations
+    and the cache are not used. A changed checkpoint, format or dtype gets a new subfolder of
+    ``offload_folder``, and old ones are yours to delete. ``mesh`` refuses ``offload``,
+    ``device_map``, ``pipeline_dim``, and folders that differ between ranks.
+
     Args:
         path: A folder, or a model's name on the Hub.
         auto_class: Such as ``AutoModelForImageTextToText``. Default: the causal language model if

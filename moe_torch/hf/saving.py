@@ -44,6 +44,20 @@ def save_pretrained(
     A failure or a kill leaves an earlier export in ``path`` as it was. For a sharded model every
     rank must call it, and none holds more of the others' experts than one projection of one layer.
 
+    Other packed experts are written as GPT-OSS's MXFP4, as block-scaled FP8, or as
+    compressed-tensors. If the source is gone, an earlier export can stand in for it. Options that
+    act only in training are not saved.
+
+    ``allow_stock_mismatch`` is needed for adapters of ``add_lora``, a router of your own, a bias
+    that the family lacks, ``capacity_factor_eval``, expert choice, a ``top_k`` for each layer, a
+    format to train for, and some packed experts. Those settings go into the config's ``moe_torch``
+    section. Unmerged layers of PEFT, a changed formula, and a tensor that the config would not
+    build are refused.
+
+    The files are written to a hidden folder inside ``path``, so a save needs room for both models.
+    After a kill, stock transformers finds the old model, the new one or none, and our next load or
+    save repairs the folder. A symbolic link is replaced, and its file is not written.
+
     Args:
         model: A transformers model.
         path: The folder, which is made if need be. All ranks must see it.

@@ -30,6 +30,8 @@ def prepare(accelerator: Accelerator, model: nn.Module, optimizer: Optimizer, *o
     ``load_state`` then work on sharded experts, and a saved state loads on any number of ranks.
     ``with_aux_loss`` and ``update_bias`` stay yours to call. Every rank must call this.
 
+    ``accelerator.save_model`` refuses sharded experts.
+
     Args:
         accelerator: Without a plugin for FSDP or DeepSpeed, unless the model is not parallelized.
         model: After ``parallelize``. It is wrapped in ``ddp``, unless you have called ``fsdp``.

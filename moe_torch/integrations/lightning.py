@@ -72,6 +72,9 @@ class ExpertParallelStrategy(DDPStrategy):
     A checkpoint is a folder, which resumes on any number of ranks, and whose weights
     ``moe_torch.distributed.load_checkpoint`` also reads. Optimization must be automatic.
 
+    For a model that no rank can hold, call ``parallelize`` and ``fsdp`` yourself in
+    ``configure_model``, with ``self.trainer.strategy.mesh``.
+
     Args:
         expert_parallel_size: The ranks that share one copy of the experts.
         fsdp_units: Shard the rest too, with these as the ``units`` of ``fsdp``. Default: ``ddp``.

@@ -104,6 +104,10 @@ class FusedRoutedExperts(RoutedExperts):  # type: ignore[misc]
 
 @override(target=RoutedExperts.Config, exact=True, description="moe-torch's fused experts")  # type: ignore[untyped-decorator]
 def experts(config: RoutedExperts.Config) -> FusedRoutedExperts.Config:
-    """The override. It refuses experts that are quantised or adapted, or of another activation."""
+    """The override. It refuses experts that are quantised or adapted, or of another activation.
+
+    Without expert parallelism our operation also gathers and sums the tokens. With it, it runs
+    between torchtitan's dispatch and combine. It is the remat region ``routed_experts.experts``.
+    """
     replaced: FusedRoutedExperts.Config = derive(config, FusedRoutedExperts.Config)
     return replaced

@@ -38,6 +38,18 @@ class SparseMLP(nn.Module):
     Its state dict has the keys and layouts of transformers 5. For options that are not listed
     here, build a ``Router`` and ``MLPExperts`` and pass them to ``from_parts``.
 
+    The keys are ``gate.weight[E, H]``, ``gate.bias``, ``gate.e_score_correction_bias`` in fp32,
+    those of ``MLPExperts`` under ``experts``, those of ``nn.Linear`` under ``shared_experts``, and
+    ``fc1_latent_proj`` and ``fc2_latent_proj``. Counters are not stored.
+
+    Weights start as normal with variance ``0.1 / fan_in``, or ``1 / fan_in`` in the latent
+    projections. They come from torch's seed and the expert's number, so any number of ranks, and
+    ``reset_parameters`` after ``to_empty``, give the same values.
+
+    Balancing and statistics treat ``zero_experts`` as experts. ``torch.profiler`` shows the ranges
+    ``moe.route``, ``moe.dispatch``, ``moe.experts``, ``moe.shared`` and ``moe.combine``, each also
+    with ``.backward``, and ``FlopCounterMode`` sees the experts' products.
+
     Args:
         num_experts: E.
         hidden_size: H.
@@ -171,6 +183,9 @@ class SparseMLP(nn.Module):
         return_gate_logits: bool = False,
     ) -> Self:
         """Build a layer around existing modules, which it uses as they are.
+
+        A gate that is no ``Router`` gets no capacity, counts, losses or replay, and the functions
+        that would leave it out warn.
 
         Args:
             gate: ``(x[..., H], mask, **inputs) -> (logits, Routing)``, like ``Router``.

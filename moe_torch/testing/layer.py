@@ -65,6 +65,14 @@ def check_layer(
     whole, split and repeated backward passes, optimizer steps, ``update_bias``, new coefficients,
     freezing, copying, and saving and loading. It runs on the CPU in fp64, and is seeded.
 
+    - ``runs``: No move raises, as one does if ``choose`` ignores the replayed indices.
+    - ``outputs``, ``gradients``, ``counts``: They are the twin's.
+    - ``state``: Buffers and numeric attributes are the twin's, also after saving and loading.
+    - ``holds_no_input``, ``holds_no_graph``: No input, and no tensor with a history, stays on a
+      module.
+    - ``padding_ignored``: What padding holds changes no real output, gradient or state.
+    - ``follows_renumbering``: The output is the same after the load balancer's renumbering.
+
     Args:
         make_layer: Builds a small module with at least one ``Router`` in it, from torch's seed.
             It is called as ``layer(x[2, 3, H], mask, **inputs)``, with the first router's H.

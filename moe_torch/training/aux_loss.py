@@ -22,6 +22,8 @@ def with_aux_loss(loss: Tensor, model: nn.Module) -> Tensor:
     results equals their separate backward passes. The losses' values appear in ``routing_stats``.
     With a compiled model, call it outside the compiled function.
 
+    A training forward that no call covers gets a warning. Compiled autograd is refused.
+
     Example:
         >>> from moe_torch import SparseMLP
         >>> layer = SparseMLP(4, 16, 32)

@@ -17,6 +17,9 @@ def update_bias(model: nn.Module, *, group: "dist.ProcessGroup | None" = None) -
     Call it once per optimizer step. The counts and the statistics cover all microbatches since the
     last call, on all ranks that saw different tokens, so every rank must call it.
 
+    Between a forward and its backward, it is refused for a checkpoint inside a compiled function,
+    and for a non-reentrant checkpoint that is not torch's.
+
     Args:
         model: Has a router with a ``bias_rate`` or an ``update``; or a list of pipeline stages.
         group: Sum the counts over these ranks, such as those of one pipeline stage. Default: the

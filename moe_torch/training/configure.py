@@ -18,6 +18,9 @@ def configure_routers(model: nn.Module, **settings: Any) -> None:
     ``bias_rate`` or size of noise, unless a loss is switched on or off. A forward whose backward is
     still to come keeps the settings that it had. Give every rank the same.
 
+    A selection bias must be there from the start. For a checkpoint around a compiled function, only
+    coefficients can change between forward and backward.
+
     Args:
         model: Has at least one router.
         **settings: ``Router``'s arguments from ``top_k`` to ``balance_scope``, but for ``bias``;

@@ -60,6 +60,9 @@ class Muon(Optimizer):
     parameters get the update of one process; where a matrix is cut, each rank that has a part of
     it orthogonalises the whole. Train biases, norms and embeddings with AdamW.
 
+    Whole experts need no communication, and a cut matrix is gathered in bf16. ``save_checkpoint``,
+    ``load_checkpoint`` and ``LoadBalancer`` take a list of optimizers.
+
     Args:
         params: Matrices and stacks of ``model``, after ``parallelize`` and ``fsdp``.
         model: Tells which parameters are stacks, and their layout.

@@ -35,6 +35,10 @@ class RoutingRecord:
     ``record_routing`` makes one. Indexing selects tokens in every layer, so ``record[2:4]`` is a
     minibatch and ``record[:, :100]`` a prefix.
 
+    For an inference engine's choices, use ``RoutingRecord(indices).with_tokens(input_ids,
+    attention_mask)``. A token whose slots all hold one number, as an engine fills them where it has
+    no route, chooses its own experts. With k = 1, only -1 tells that.
+
     Args:
         indices: ``{layer name: [..., sequence, k]}`` in the model's order, such as an inference
             engine returns. The names are those of ``routing_stats``.

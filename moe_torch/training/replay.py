@@ -20,6 +20,9 @@ def record_routing(model: nn.Module) -> Iterator[RoutingRecord]:
     Successive forwards are joined along the sequence, so cached decoding gives the record of the
     whole text. A checkpoint's recomputation adds nothing.
 
+    Beam search, speculative decoding and decoding without a cache give records that match no
+    sequence. Recording and replaying break a compiled graph.
+
     Example:
         >>> import torch
         >>> from moe_torch import SparseMLP
@@ -55,6 +58,12 @@ def replay_routing(model: nn.Module, record: RoutingRecord) -> Iterator[None]:
 
     A checkpoint recomputes with its forward's experts, wherever the block and ``backward`` are,
     and whatever has become of the record.
+
+    Other padding needs the 2-D ``attention_mask``, and packed rows need ``position_ids`` that start
+    again at 0. With prompt tuning or ``inputs_embeds``, replay is by position. A sequence that was
+    not recorded raises. Matching reads the ids on the host, once in each forward. A layer that runs
+    several times in a forward replays only in the pieces that were recorded. A non-reentrant
+    checkpoint that is not torch's is refused.
 
     Example:
         >>> import torch

@@ -5,7 +5,9 @@ from pathlib import Path
 import torch
 
 from moe_torch import RoutingRecord, record_routing, replay_routing
-from moe_torch.hf import from_pretrained, load_lora
+from moe_torch.hf import from_pretrained, load_lora, merge_adapter
+from tests.hf.folders.samples import logits
+from tests.layers.router.stateful import Centered
 from tests.hf.models import assert_close, batch
 
 STORED = Path(__file__).parent / "stored"
@@ -40,3 +42,15 @@ def test_an_adapter_and_an_export_with_a_trained_router_and_other_routing_comput
     folder, base = STORED / "with_changes", from_pretrained(STORED / "beside_peft" / "base")
     for model in (load_lora(base, folder / "adapter"), from_pretrained(folder / "export")):
         assert_close(model(**batch()).logits, torch.load(folder / "logits.pt"))
+
+
+def test_an_adapter_that_trained_for_a_format_loads_and_merges(tmp_path):
+    base, adapter = STORED / "beside_peft" / "base", STORED / "tuned" / "for_int8"
+    merge_adapter(base, adapter, tmp_path / "merged")
+    for model in (load_lora(from_pretrained(base), adapter), from_pretrained(tmp_path / "merged")):
+        assert_close(logits(model.eval()), torch.load(STORED / "tuned" / "logits.pt")["for_int8"])
+
+
+def test_a_folder_with_a_router_of_ones_own_computes_what_it_did():
+    model = from_pretrained(STORED / "tuned" / "own_router", router=Centered)
+    assert_close(logits(model), torch.load(STORED / "tuned" / "logits.pt")["own_router"])

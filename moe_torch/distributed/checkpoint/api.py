@@ -49,6 +49,17 @@ def save_checkpoint(
     stays loadable until the new one is whole, even if the save is killed. Other files in
     ``path`` are left alone.
 
+    It holds the model, the optimizers, and the counts that the bias update and the load balancer
+    have yet to use. It holds no statistics, random generators or offloaded experts. A save needs
+    room for two, and the next one removes the remains of one that was killed. The directory has:
+
+    - ``checkpoint.json``: The format's version, 2, and the finished save's name, sizes and CRC-32s.
+    - ``save-N/*.distcp``, ``save-N/.metadata``: A ``torch.distributed.checkpoint`` of
+      ``model.<key>``, ``buffer.<name>`` and ``optimizer.<parameter>.<key>``, in the shapes of one
+      process.
+    - ``save-N/state.pt``: The rest, which is read with ``weights_only=True``.
+    - ``save-N/.moe-torch-save-N``: It marks the folder as one that a later save may remove.
+
     Args:
         path: On a file system that all ranks share.
         model: With or without its ``ddp`` or ``torch.compile`` wrapper. In a pipeline, this rank's
@@ -112,6 +123,15 @@ def load_checkpoint(
     Every rank must call it, and reads only its own shards. Like every
     ``torch.distributed.checkpoint``, it holds a pickle: load only what you trust. It warns if
     ``model`` has another top-k, activation or other setting that changes its function.
+
+    Each rank checks its bytes first, so it reads its share twice. Version 1 loads too: it holds no
+    settings and no non-persistent buffers, routing records from before it are refused, and damage
+    to its ``.metadata`` can go unnoticed.
+
+    A non-persistent buffer gets its saved value if it was on the meta device at ``parallelize`` or
+    belongs to a module of transformers, and its module's settings are the same. Any other stays,
+    with a warning if it differs. One that was on the meta device and gets no value is refused,
+    unless you have filled it since ``to_empty``.
 
     Args:
         path: The directory.

@@ -48,6 +48,11 @@ def load_lora(model: Model, path: str | os.PathLike[str]) -> Model:
     which freezes the rest. Adapters that exist are overwritten, so an optimizer stays valid.
     An adapter that was trained for a format sets the experts' precision to it.
 
+    It takes any subset of layers and projections, rank and alpha patterns, and rsLoRA, in the
+    layout of PEFT 0.19.1 and later. On a ``PeftModel``, an ``experts/`` subfolder joins the active
+    LoRA adapter. Beside DoRA or another kind, it becomes a second active adapter called
+    ``experts``.
+
     Args:
         model: Converted, and not yet wrapped for training on several ranks. If the folder also
             adapts other modules, a ``PeftModel`` with adapters on those.

@@ -43,6 +43,14 @@ def save_lora(
     A failure leaves an earlier adapter in ``path`` as it was. For chosen experts it holds only
     those, in a format that ``load_lora``, ``from_pretrained`` and ``merge_adapter`` read.
 
+    A checksum of each tensor tells what has changed. It is taken as the model is loaded or
+    converted, or for one that came from no folder, as it is first adapted. Casting, sharding, and
+    packing or expanding once change nothing. Packed experts that differ from the base's are
+    refused, and so is a folder that holds a model, as transformers would load both.
+
+    The adapter records a format that it trained for, which our loaders restore. Stock PEFT gives
+    ``W + BA`` without the rounding.
+
     Args:
         model: Has adapters from ``add_lora``, ``train_experts`` or ``load_lora``, or PEFT's.
         path: The folder, which is made if need be.

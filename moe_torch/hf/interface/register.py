@@ -26,6 +26,10 @@ def register() -> None:
     Where transformers has that setting, ``DistributedConfig(ep_implementation="moe_torch")`` then
     sends a token to a rank once, however many of its experts live there.
 
+    SiLU, GELU, ReLU, squared ReLU and GPT-OSS's clamped gate take the fused path. Any other gate,
+    and a norm after the experts, runs the family's own code between our grouped products. Switch,
+    NLLB and transformers' quantised experts do not use this interface.
+
     Example:
         >>> import torch
         >>> from transformers import AutoConfig, AutoModel

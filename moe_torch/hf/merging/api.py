@@ -36,6 +36,21 @@ def merge_adapter(
     Tensors that the adapter does not touch keep their bytes. The folder gets the adapter's
     tokenizer, or else the base's. A failure leaves no model in it. Call this on one process.
 
+    Each update is added in fp64 and rounded once. It takes LoRA on any module, rsLoRA, rank and
+    alpha patterns, ``modules_to_save``, a larger vocabulary, and all else that was saved beside the
+    adapter. Tied embeddings that now differ are untied. DoRA, ``lora_bias``,
+    ``trainable_token_indices`` and PiSSA are refused: load those with ``from_pretrained``, and call
+    ``merge_and_unload``.
+
+    An adapter that we saved holds a few values of its base, so it also refuses to be merged twice.
+    Another library's is compared with the base that it names if that is on this machine, and
+    otherwise by its shapes and its name on the Hub. One that trained for a format takes only that
+    one. A quantised base is packed again only from 8 bits to 4, as a second rounding would lose the
+    update.
+
+    Memory holds a shard and a few copies of one expert. A stack that transformers transposes as it
+    loads, as Qwen3-VL-MoE's, is held whole.
+
     Args:
         base: A folder, or a model's name on the Hub. A quantised one keeps its scheme if an adapter
             leaves its experts alone, and is otherwise expanded.

@@ -50,6 +50,25 @@ def attach(trainer: Trainer, *, per_layer: bool = False) -> Trainer:
       checkpoints resume on any number of ranks.
     - Any other model can train under the trainer's own DeepSpeed or FSDP2.
 
+    Call it on a model that is not converted too, or ``Trainer`` skips the experts' weights of most
+    families when it resumes. It refuses DataParallel, FSDP 1, and the trainer's tensor, context and
+    sequence parallelism. Where the reference model is the policy without its adapters, it refuses
+    all that would move the base: ``bias_rate``, a router with state, and a trained weight.
+
+    For a parallelized model, checkpoints also hold ``moe_torch_checkpoint/``, and these are
+    refused:
+
+    - The trainer's own FSDP or DeepSpeed, a model already in ``ddp``, and a mesh of fewer than all
+      ranks or with ``pipeline_dim``, ``replicated_dim`` or ``sequence_dim``.
+    - An ``optim`` other than AdamW, SGD, Adagrad and RMSprop, whose state cannot be sharded.
+    - ``auto_find_batch_size``, ``even_batches=False``, and paged or continuous batching, with which
+      ranks would run different numbers of forwards.
+    - ``sync_ref_model``, ``use_liger_kernel``, ``model_init`` and ``save_on_each_node``.
+    - Resuming a run that was not parallelized. Load its export, and start a new one.
+
+    There ``precompute_ref_log_probs`` fails in TRL, before this can run, and under transformers
+    5.17 so does SGD with ``foreach``.
+
     Args:
         trainer: TRL's too; on one process or under torchrun. Losses, biases and statistics need a
             converted model, or one built of our layers.

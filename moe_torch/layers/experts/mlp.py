@@ -39,6 +39,10 @@ class MLPExperts(internals.CastAwareModule):
     The parameters are ``gate_up_proj[E, 2I, H]`` or ``up_proj[E, I, H]``, ``down_proj[E, H, I]``,
     and biases with the suffix ``_bias``.
 
+    ``recompute="adaptive"`` never waits for a GPU. There it goes by the previous step's load, and
+    recomputes when it has none. Under ``torch.compile`` it always recomputes. No mode repeats
+    communication.
+
     Args:
         num_experts: E.
         hidden_size: H.

@@ -35,6 +35,15 @@ class Router(internals.CastAwareModule):
     Each setting of the choice and the losses but ``policy`` is an attribute, which can be assigned
     as in ``configure_routers``.
 
+    The quantile rule gives the same bits however the tokens were divided among ranks, and does not
+    work with ``groups``. A loop that moves gradients out of ``.grad`` after each microbatch ends
+    the ``"global"`` load each time. To keep it, move them in a
+    ``register_post_accumulate_grad_hook``.
+
+    A tensor that ``renumbering`` does not declare is refused, as is one that must change and is not
+    in the state dict. A router with no tensor and no input of its own needs no declaration, if a
+    trial shows that it treats all experts alike. ``renumbering = {}`` vouches for any other.
+
     Args:
         hidden_size: The last dimension of ``x``.
         num_experts: Experts to choose from.
@@ -223,6 +232,10 @@ class Router(internals.CastAwareModule):
         afterwards, and then capacity, counts and losses apply. It runs again under checkpointing,
         so it must leave changes of state to ``update``, and draw only from torch's own generator.
 
+        Capacity and the quantile rule take ``top_k`` for the mean number of slots. A result of the
+        wrong shape, an index that is no expert's, or other indices than the replayed ones raise. On
+        a GPU and in a compiled graph, the last two are assertions on the device.
+
         Args:
             logits: ``[..., experts]``, in at least fp32, with any noise.
             mask: ``[...]``, True for a real token. An override always gets one.
@@ -274,6 +287,9 @@ class Router(internals.CastAwareModule):
         ``update_bias`` calls it without gradients, if a training forward has run since. Every rank
         gets the same values. Floating-point buffers of a class that overrides it stay in fp32 when
         the model is cast, and a recomputed forward sees them as its first run did.
+
+        Checkpoints hold the buffers, and any statistics of an unfinished step. Changing a plain
+        attribute here raises. Call ``update_bias`` before the load balancer or pruning.
 
         Args:
             statistics: The means of what ``add_statistic`` was given, over the step's forwards on

@@ -1,4 +1,8 @@
-"""The table of tile settings, and the choice among them."""
+"""The table of tile settings, and the choice among them.
+
+The defaults were chosen from the compiled code, and not from timings. On sm_90 a tile of at most
+113 KiB lets two programs share a processor, so that one's epilogue overlaps the other's products.
+"""
 
 from collections.abc import Mapping
 from typing import Literal, NamedTuple

@@ -30,7 +30,7 @@ def measure(setup, **options):
 
 
 def documented(tokens, hidden, size, experts, k, ranks):
-    """The formula of docs/distributed.md for one all-to-all stage under even routing."""
+    """The formula of docs/performance.md for one all-to-all stage under even routing."""
     reach = 1 - math.comb(experts - experts // ranks, k) / math.comb(experts, k)
     return tokens * (ranks - 1) * reach * (4 * hidden * size + 12 * k)
 

@@ -3,6 +3,7 @@
 import copy
 import warnings
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -321,3 +322,11 @@ def test_each_microbatch_of_a_pipeline_counts_once(schedule):
 def test_the_example_holds_its_load_on_the_demo_text():
     _, shares = custom_routers.train("threshold", 600)
     assert ((shares * 4 - 1).abs() < 0.1).all()
+
+
+def test_a_stored_checkpoint_has_the_statistics_of_its_unfinished_step():
+    layer = layer_with(Centered, balance_coef=0.0, z_coef=0.0)
+    md.load_checkpoint(Path(__file__).parents[2] / "distributed" / "stored" / "statistics", layer)
+    update_bias(layer)
+    assert layer.gate.seen == 5
+    torch.testing.assert_close(layer.gate.center, 0.5 * layer.gate.weight.sum(1))

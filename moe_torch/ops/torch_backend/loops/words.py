@@ -105,7 +105,8 @@ def scales_by_span(scales: Tensor, layout: Layout, span: int) -> Sequence[Tensor
     down, across = layout.block
     grid = scales.unflatten(-1, (layout.outputs // down, 1, layout.inputs // across, 1))
     grid = grid.expand(*grid.shape[:-3], down, -1, max(across // span, 1))
-    return grid.reshape(*scales.shape[:-1], layout.outputs, layout.inputs // span, -1).split(1, -1)
+    grid = grid.reshape(*scales.shape[:-1], layout.outputs, layout.inputs // span, -1)
+    return torch.split(grid, 1, -1)
 
 
 def fits_span(layout: Layout, span: int) -> bool:
