@@ -7,8 +7,8 @@ import torch
 from moe_torch import RoutingRecord, record_routing, replay_routing
 from moe_torch.hf import from_pretrained, load_lora, merge_adapter
 from tests.hf.folders.samples import logits
-from tests.layers.router.stateful import Centered
 from tests.hf.models import assert_close, batch
+from tests.layers.router.stateful import Centered
 
 STORED = Path(__file__).parent / "stored"
 
