@@ -19,11 +19,13 @@ from moe_torch import (
 from moe_torch.formats import packed
 from moe_torch.formats.scratch import Scratch
 from moe_torch.ops.torch_backend.loops import activation, compiling, products, unpacking, words
+from moe_torch.ops.torch_backend.loops.combining import combining_loop
 from tests.layers.toys import only
 
 long = pytest.mark.long
 FORMATS = ["int8", "fp8", "int4", "mxfp4", "nvfp4"]
 CACHES = (products._loops, unpacking._loop, activation.forward_loop, activation.backward_loop)
+CACHES += (combining_loop,)
 
 
 @pytest.fixture(autouse=True)
@@ -119,6 +121,21 @@ def test_the_smallest_codes_survive_flushing_subnormals(format):
     finally:
         torch.set_flush_denormal(False)
     assert torch.equal(actual, torch.as_tensor(sizes).float())
+
+
+@pytest.mark.parametrize(
+    ("k", "dtype"), [(3, torch.bfloat16), pytest.param(1, torch.float16, marks=long)], ids=str
+)
+def test_a_token_sums_its_filled_slots_alone(k, dtype):
+    torch.manual_seed(0)
+    out = torch.randint(-8, 8, (9, 40)).to(dtype)
+    out[0] = torch.nan
+    for tokens in (1, 20):
+        rows, weights = torch.randint(1, 9, (tokens, k)), torch.randint(4, (tokens, k)) / 4
+        filled = torch.rand(tokens, k) < 0.7
+        expected = torch.einsum("tkh,tk->th", out[rows].float(), weights * filled).to(dtype)
+        (actual,) = combining_loop(k, 40, dtype)(out, rows.where(filled, -1), weights)
+        assert torch.equal(actual, expected)
 
 
 def layer(dtype=torch.float32, **options):

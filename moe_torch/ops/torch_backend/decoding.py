@@ -13,6 +13,7 @@ from moe_torch.ops.torch_backend import batches, blas, layouts
 from moe_torch.ops.torch_backend.decoding_plan import MOST_COPIES, Plan, plan_rows
 from moe_torch.ops.torch_backend.integer_products import packed_linear
 from moe_torch.ops.torch_backend.loops import products
+from moe_torch.ops.torch_backend.loops.combining import combining_loop
 
 # Up to this many slots, all rows fit in cache.
 MOST_SLOTS = 1024
@@ -25,19 +26,26 @@ def decode(operands: Operands, indices: Tensor) -> Tensor:
         return torch.zeros_like(x)
     h = _project(x.index_select(0, plan.tokens), up, plan)
     out = _project(activate(h, activation_of(step), step.gated, step.interleaved), down, plan)
+    return _combine(out, weights, plan).to(x.dtype)
+
+
+def _combine(out: Tensor, weights: Tensor, plan: Plan) -> Tensor:
+    """Gathers, scales and sums in one pass."""
+    rows, k = plan.rows, weights.shape[1]
+    widens = out.element_size() == 2 and weights.dtype == torch.float32
+    suits_loop = plan.in_loops and widens and out.is_contiguous()
+    if suits_loop and (loop := combining_loop(k, out.shape[1], out.dtype)) is not None:
+        return loop(out, rows.view(-1, k), weights.contiguous())[0]
     if out.dtype != weights.dtype or not out.is_contiguous():
         out = layouts.copy_across(weights.new_empty(out.shape), out)
-    if len(plan.rows) == indices.numel():
-        starts = torch.arange(0, indices.numel(), indices.shape[1], device="cpu")
+    weights = weights.flatten()
+    if plan.is_full:
+        starts = torch.arange(0, len(rows), k, device="cpu")
     else:
-        filled = indices >= 0
-        counts = filled.sum(1)
-        starts, weights = counts.cumsum(0) - counts, weights[filled]
-    # Gathers, scales and sums in one pass.
-    y = functional.embedding_bag(
-        plan.rows, out, starts, mode="sum", per_sample_weights=weights.flatten()
-    )
-    return y.to(x.dtype)
+        filled = rows >= 0
+        counts = filled.view(-1, k).sum(1)
+        starts, rows, weights = counts.cumsum(0) - counts, rows[filled], weights[filled]
+    return functional.embedding_bag(rows, out, starts, mode="sum", per_sample_weights=weights)
 
 
 def _project(rows: Tensor, p: Projection, plan: Plan) -> Tensor:

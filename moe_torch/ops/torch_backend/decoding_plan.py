@@ -38,10 +38,11 @@ class Plan(NamedTuple):
     grouped: batches.Grouping | None  # One call stands for all runs.
     in_loops: bool  # The layer is large enough for generated loops.
     height: int  # Unless it is 0, a loop takes so many rows of an expert at once.
+    is_full: bool  # No slot is empty.
     ends: Tensor  # Of each expert's rows.
     tokens: Tensor  # Of each row.
     experts: Tensor  # Of each row.
-    rows: Tensor  # Of each filled slot.
+    rows: Tensor  # Of each slot, and -1 for an empty one.
 
 
 def plan_rows(operands: Operands, indices: Tensor) -> Plan | None:
@@ -76,20 +77,23 @@ def plan_rows(operands: Operands, indices: Tensor) -> Plan | None:
     total = _stride_of_columns(filled) if grouped == "columns" else ends[-1]
     slots = chosen.argsort(kind="stable")[empty:]
     places = np.arange(filled) + (ends - sizes - counts.cumsum() + counts).repeat(counts)
-    slot_of_row, row_of_slot = np.full(total, slots[0]), np.empty_like(chosen)
+    slot_of_row, row_of_slot = np.full(total, slots[0]), np.full(len(chosen), -1, np.int64)
     slot_of_row[places], row_of_slot[slots] = slots, places
-    arrays = ends, slot_of_row // indices.shape[1], chosen[slot_of_row], row_of_slot[chosen >= 0]
-    return Plan(runs, grouped, in_loops, height, *map(torch.from_numpy, arrays))
+    arrays = ends, slot_of_row // indices.shape[1], chosen[slot_of_row], row_of_slot
+    return Plan(runs, grouped, in_loops, height, not empty, *map(torch.from_numpy, arrays))
 
 
 def _loop_height(x: Tensor, mean_rows: float, stack: Stack) -> int:
     """0 where torch's own products are the faster."""
+    is_native = blas.product_dtype(x) != torch.float32
+    most: float = _MOST_HALF_LOOP_ROWS if is_native else _MOST_LOOP_ROWS
     if isinstance(stack, Tensor):
         is_served = stack.dtype == x.dtype == torch.bfloat16 and stack.is_contiguous()
+        if is_native and stack.shape[1] * stack.shape[2] > _SMALL_WEIGHT:
+            most = _MOST_SINGLE_ROWS  # With more rows, a loop saves only the cost of the calls.
     else:
         has_product = x.dtype == torch.bfloat16 and stack.format in ("int8", "int4")
         is_served = not (has_product and reads_int4_as_stored())  # Both are fast with AVX-512.
-    most = _MOST_LOOP_ROWS if blas.product_dtype(x) == torch.float32 else _MOST_HALF_LOOP_ROWS
     if not is_served or mean_rows > most:
         return 0
     return HEIGHTS[mean_rows > _MOST_SINGLE_ROWS]
