@@ -22,7 +22,9 @@ from torch.distributed.device_mesh import init_device_mesh
 TIMEOUT = 240
 # Forking from a server that has done the imports takes a hundredth of the time of spawning.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "tests.distributed.models"])
+_CONTEXT.set_forkserver_preload(
+    ["torch._dynamo", "tests.distributed.models", "transformers.trainer", "trl.trainer.sft_trainer"]
+)
 _POOLS = {}
 
 

@@ -28,6 +28,7 @@ from tests.distributed.models import (
     weights,
 )
 from tests.distributed.ranks import everyones, on_ranks, run
+from tests.layers.toys import sampled
 
 
 def best_peak(loads, per_rank):
@@ -107,13 +108,16 @@ def train_and_balance(setup, kind, path):
 
 @pytest.mark.parametrize(
     ("setup", "kind"),
-    [
-        (Setup("ep4"), "gpt_oss"),
-        (Setup("dp2 ep2"), "deepseek"),
-        (Setup("dp2 ep2", "fsdp"), "deepseek"),
-        (Setup("ep2 tp2", "fsdp", tensor_dim="tp"), "capacity"),
-        (Setup("ep2 tp2", expert_dims=("ep", "tp"), replicated_dim="tp"), "gpt_oss"),
-    ],
+    sampled(
+        [
+            (Setup("ep4"), "gpt_oss"),
+            (Setup("dp2 ep2"), "deepseek"),
+            (Setup("dp2 ep2", "fsdp"), "deepseek"),
+            (Setup("ep2 tp2", "fsdp", tensor_dim="tp"), "capacity"),
+            (Setup("ep2 tp2", expert_dims=("ep", "tp"), replicated_dim="tp"), "gpt_oss"),
+        ],
+        2,
+    ),
     ids=str,
 )
 def test_training_goes_on_as_without_the_move_and_loads_on_one_process(setup, kind, tmp_path):

@@ -13,6 +13,7 @@ from tests.distributed.models import Setup, assert_same, gradients
 from tests.distributed.ranks import on_ranks
 from tests.hf.discovery import FOUND, build, uses_experts_interface
 from tests.hf.models import assert_close, batch, tiny
+from tests.layers.toys import paired
 
 FAMILIES = {
     "mixtral": {"num_local_experts": 8},
@@ -87,8 +88,9 @@ if uses_experts_interface("longcat_flash"):
     KINDS["longcat_flash"] = None
 
 
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
-@pytest.mark.parametrize("family", [family for family in KINDS if family in FOUND])
+@pytest.mark.parametrize(
+    ("family", "wrapper"), paired([family for family in KINDS if family in FOUND], ["ddp", "fsdp"])
+)
 @on_ranks(2)
 def test_every_structure_trains_in_parallel_and_balances_or_is_refused(family, wrapper):
     stock, model = build(family).train(), build(family).train()

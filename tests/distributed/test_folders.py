@@ -18,6 +18,7 @@ from tests.distributed.ranks import mesh_of, run
 from tests.hf.folders import samples
 from tests.hf.folders.samples import contents, edit, logits, small, stock, stored
 from tests.hf.models import assert_close, batch, tiny, transformers
+from tests.layers.toys import sampled
 
 DENSE = {
     "mixtral": {"num_local_experts": 8, "tie_word_embeddings": True},  # A file for each matrix.
@@ -59,14 +60,17 @@ def _train_and_save(folder, out, setup):
 
 @pytest.mark.parametrize(
     ("family", "setup"),
-    [
-        ("mixtral", Setup("dp2 ep2", "fsdp")),
-        ("mixtral", Setup("ep2 tp2", "ddp", **TENSOR)),
-        ("granitemoe", Setup("ep4", "ddp")),
-        ("granitemoe", Setup("dp2 tp2", "fsdp", (), **TENSOR)),
-        ("gpt_oss", Setup("ep2 tp2", "fsdp", **TENSOR)),
-        ("deepseek_v3", Setup("ep4", "fsdp")),
-    ],
+    sampled(
+        [
+            ("mixtral", Setup("dp2 ep2", "fsdp")),
+            ("mixtral", Setup("ep2 tp2", "ddp", **TENSOR)),
+            ("granitemoe", Setup("ep4", "ddp")),
+            ("granitemoe", Setup("dp2 tp2", "fsdp", (), **TENSOR)),
+            ("gpt_oss", Setup("ep2 tp2", "fsdp", **TENSOR)),
+            ("deepseek_v3", Setup("ep4", "fsdp")),
+        ],
+        2,
+    ),
     ids=str,
 )
 def test_a_folder_loads_trains_and_saves_as_in_stock(family, setup, tmp_path):

@@ -326,6 +326,6 @@ def test_on_one_process(examples, tmp_path):
     explore(tmp_path, examples)
 
 
-@pytest.mark.parametrize("examples", [8, pytest.param(60, marks=pytest.mark.long)])
-def test_on_a_mesh(examples, tmp_path):
-    run(2, explore, home=tmp_path, examples=examples)
+@pytest.mark.long
+def test_on_a_mesh(tmp_path):
+    run(2, explore, home=tmp_path, examples=60)

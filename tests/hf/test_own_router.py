@@ -15,6 +15,7 @@ from tests.hf.discovery import FOUND, build
 from tests.hf.folders.samples import logits, small
 from tests.hf.models import assert_close, batch, tiny
 from tests.layers.router.stateful import Centered, ExpertThresholdRouter
+from tests.layers.toys import only
 
 NO_PROJECTION = {"gemma4_text", "inkling_text", "zaya"}
 SHORT = {"deepseek_v3", "ergo", "ernie4_5_moe", "jamba", "llama4_text", "longcat_flash", "zaya"}
@@ -116,7 +117,7 @@ WAYS = {
 }
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", only(WAYS, "whole", "peft"))
 def test_a_trainer_moves_saves_and_resumes_the_state(way, tmp_path):
     from tests.hf.trainer.test_attach import trainer_for
 

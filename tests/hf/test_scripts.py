@@ -40,7 +40,12 @@ def test_the_example_lowers_the_loss_and_stock_transformers_agrees(packing, fold
             ["--steps", "2", "--context", "8", "--held-out", "2", "--times", "2"],
             "peak",
         ),
-        ("quantization.py", ["--only", "training", "--formats", "int8"], "error to twin"),
+        pytest.param(
+            "quantization.py",
+            ["--only", "training", "--formats", "int8"],
+            "error to twin",
+            marks=pytest.mark.long,
+        ),
     ],
 )
 def test_the_benchmark_runs_and_both_sides_agree(script, flags, row, folder, monkeypatch, capsys):

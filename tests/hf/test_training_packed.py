@@ -116,7 +116,7 @@ ADAPTERS = {
 }
 
 
-@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize("offload", only([False, True], True))
 @pytest.mark.parametrize("kind", ["none", "add_lora", pytest.param("peft", marks=new_peft)])
 def test_trainer_follows_the_twin_and_resumes(kind, offload, tmp_path):
     samples.compressed_tensors(tmp_path / "model")

@@ -14,7 +14,7 @@ from moe_torch import ClampedSwiGLU
 from moe_torch.ops.triton_backend import launch, obstacle, product_plans
 from tests.formats.cases import FORMATS
 from tests.kernels import compiler
-from tests.layers.toys import only, paired
+from tests.layers.toys import only
 
 EPILOGUES = {"project_and_activate", "project_and_differentiate"}
 MATRIX = {"product", "outer", *EPILOGUES}
@@ -46,14 +46,9 @@ def test_the_benchmark_shapes_use_tensor_cores_and_pipelines_without_spilling(ca
     assert_fast(variants, arch)
 
 
-@pytest.mark.parametrize(
-    ("arch", "candidate"),
-    [
-        pytest.param(arch, n, marks=() if (arch, n) == ("sm_90", 3) else pytest.mark.long)
-        for arch in ARCHITECTURES
-        for n in range(CANDIDATES)
-    ],
-)
+@pytest.mark.long
+@pytest.mark.parametrize("candidate", range(CANDIDATES))
+@pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_so_do_the_tuning_candidates(call, arch, candidate):
     names = ["fine"] if (arch, candidate) == ("sm_90", 3) else list(SHAPES)
     variants = call(compiler.benchmark_shapes, arch, names, [candidate])
@@ -146,7 +141,7 @@ def test_other_dtypes_loads_and_activations_compile(call, arch, tokens, options)
     assert_fit(call(compiler.variation, arch, tokens, EPILOGUES, **options), arch)
 
 
-@pytest.mark.parametrize("rank", [1, 16])
+@pytest.mark.parametrize("rank", only([1, 16], 16))
 def test_an_adapters_products_use_tensor_cores(call, rank):
     variants = call(compiler.adapter, "sm_90", rank)
     assert_fit(variants, "sm_90")
@@ -161,7 +156,8 @@ def test_a_fused_adapter_keeps_the_fast_path(call, arch, rank):
     assert all(v.product and v.buffers >= 2 and not v.spilled for v in variants), variants
 
 
-@pytest.mark.parametrize(("format", "arch"), paired(FORMATS, ARCHITECTURES))
+@pytest.mark.parametrize("format", only(FORMATS, "int4"))
+@pytest.mark.parametrize("arch", only(ARCHITECTURES, "sm_90", "gfx942"))
 def test_packed_weights_are_unpacked_in_the_loop_of_a_tensor_core_product(call, arch, format):
     variants = call(compiler.variation, arch, 24576, MATRIX, format=format)
     assert {variant.kernel for variant in variants} == MATRIX - {"outer"}
@@ -172,7 +168,8 @@ def test_packed_weights_are_unpacked_in_the_loop_of_a_tensor_core_product(call, 
         assert variant.buffers >= 2 or arch != "sm_90", variant
 
 
-@pytest.mark.parametrize("format", only(FORMATS, "int4"))
+@pytest.mark.long
+@pytest.mark.parametrize("format", FORMATS)
 def test_a_candidate_decodes_in_half_of_the_tensor_cores_time_and_beside_them(call, format):
     loops = call(packed_loops, "sm_90", format, 0 if "int" in format else 1)
     assert len(loops) == 4

@@ -13,7 +13,10 @@ MOST = {"training": 800, "checkpointed": 1700, "packed with LoRA": 1100, "decodi
 MOST_WITH_A_STUB = {"training": 600, "checkpointed": 1400, "packed with LoRA": 750, "decoding": 170}
 
 
-@pytest.mark.parametrize(("interpret", "most"), [("1", MOST), ("0", MOST_WITH_A_STUB)])
+@pytest.mark.parametrize(
+    ("interpret", "most"),
+    [pytest.param("1", MOST, marks=pytest.mark.long), ("0", MOST_WITH_A_STUB)],
+)
 def test_a_step_makes_few_calls(interpret, most):
     command = [sys.executable, "-m", "benchmarks.host_calls"]
     environment = os.environ | {"TRITON_INTERPRET": interpret, "CUDA_VISIBLE_DEVICES": ""}

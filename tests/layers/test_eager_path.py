@@ -16,7 +16,8 @@ import moe_torch
 from moe_torch import MLPExperts, Router, SparseMLP, with_aux_loss
 from moe_torch.internals import stack
 from tests import reference
-from tests.layers.toys import gradients
+from tests.conftest import ON_HARDWARE, TARGETS
+from tests.layers.toys import gradients, only
 
 
 def build(target, **options):
@@ -200,6 +201,7 @@ class Changes(RuleBasedStateMachine):
             assert error <= (1e-5 if like.dtype == torch.float32 else 1e-2) * wanted.norm()
 
 
+@pytest.mark.parametrize("target", only(TARGETS, *ON_HARDWARE), ids="-".join)
 def test_no_plan_outlives_a_cast_an_assignment_a_packing_or_an_adapter(target):
     examples = 4 if target == ("triton", "cpu") else 20
     options = {"deadline": None, "derandomize": True, "database": None}

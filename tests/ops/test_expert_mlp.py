@@ -8,6 +8,7 @@ from moe_core import Routing, route
 from moe_torch import ClampedSwiGLU, MLPExperts, add_lora, expert_mlp
 from tests import reference
 from tests.conftest import Target
+from tests.layers.toys import paired
 from tests.ops.cases import assert_near, compare, problem, run
 
 CPU = Target("torch", "cpu")
@@ -281,8 +282,7 @@ def test_bad_input_is_named(change, error, message):
         expert_mlp(**arguments | change)
 
 
-@pytest.mark.parametrize("recompute", [None, "full"])
-@pytest.mark.parametrize("adapted", [False, True])
+@pytest.mark.parametrize(("adapted", "recompute"), paired([False, True], [None, "full"]))
 def test_the_halves_of_a_split_backward_equal_the_whole_and_repeat_no_product(
     target, adapted, recompute
 ):

@@ -17,8 +17,9 @@ from moe_torch.ops.projection import Projection
 from moe_torch.ops.spec import Spec
 from moe_torch.ops.torch_backend import integer_products
 from tests import reference
-from tests.conftest import TARGETS
+from tests.conftest import ON_HARDWARE, TARGETS
 from tests.formats.cases import FORMATS, dense, moved, random_stack, schemes
+from tests.layers.toys import only
 from tests.ops.cases import assert_near
 
 BLOCKS = {"int8": (1, None), "fp8": (16, 16), "int4": (1, 32), "mxfp4": (1, 32), "nvfp4": (1, 16)}
@@ -71,7 +72,7 @@ def results(function, stacks, leaves, indices, spec, dtype, device="cpu"):
     return {"y": y.detach(), **dict(zip(leaves, grads, strict=True))}
 
 
-@pytest.mark.parametrize("target", TARGETS, ids="-".join)
+@pytest.mark.parametrize("target", only(TARGETS, *ON_HARDWARE), ids="-".join)
 @settings(max_examples=40, deadline=None, derandomize=True, database=None)
 @given(
     schemes(),

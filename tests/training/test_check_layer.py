@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from examples.custom_routers import HashRouter, ReLURouter, TopPRouter
 from moe_torch import MLPExperts, MoEBlock, Router, SparseMLP, add_lora
 from moe_torch.testing import check_layer
+from tests.layers.toys import only
 
 
 def around(kind, **options):
@@ -48,7 +49,7 @@ RIGHT = {
 }
 
 
-@pytest.mark.parametrize("name", RIGHT)
+@pytest.mark.parametrize("name", only(RIGHT, "stack", "relu", "hash"))
 def test_a_right_layer_passes_and_the_generators_are_left_alone(name):
     before = torch.get_rng_state()
     check_layer(RIGHT[name][0], make_inputs=RIGHT[name][1], max_examples=8)

@@ -43,9 +43,8 @@ def test_every_layout_equals_one_process(setup):
     check_step(setup, setup.apply(build()), 2 if setup.spare_experts else 1)
 
 
-@pytest.mark.parametrize(
-    "dispatcher", ["alltoall", pytest.param("allgather", marks=pytest.mark.long)]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("dispatcher", ["alltoall", "allgather"])
 @on_ranks(2)
 def test_a_compiled_exchange_equals_one_process(dispatcher):
     setup = Setup("ep2", dispatcher=dispatcher)

@@ -27,7 +27,7 @@ from tests.distributed.models import (
     train_step,
 )
 from tests.distributed.ranks import everyones, mesh_of, on_ranks
-from tests.layers.toys import only
+from tests.layers.toys import only, sampled
 
 SPARE = {"spare_experts": 1, "flops_per_byte": 0}
 TWO = SPARE | {"spare_experts": 2}
@@ -53,16 +53,23 @@ def watching(model, borrows=True):
 
 @pytest.mark.parametrize(
     ("setup", "kind", "reentrant"),
-    [
-        (Setup("ep4", **SPARE), "one_expert", None),
-        (Setup("ep4", chunks=2, **TWO), "gpt_oss", False),
-        (Setup("ep4", "fsdp", dispatcher="allgather", **SPARE), "capacity", False),
-        (Setup("dp2 ep2", **TWO), "deepseek", True),
-        (Setup("dp2 ep2", "fsdp", chunks=3, **SPARE), "sinkhorn", False),
-        (Setup("dp2 ep2", **STAGED, **TWO), "plain", None),
-        (Setup("tp2 ep2", tensor_dim="tp", **TWO), "gpt_oss", None),
-        (Setup("ep2 tp2", "fsdp", tensor_dim="tp", replicated_dim="tp", **SPARE), "top1", False),
-    ],
+    sampled(
+        [
+            (Setup("ep4", **SPARE), "one_expert", None),
+            (Setup("ep4", chunks=2, **TWO), "gpt_oss", False),
+            (Setup("ep4", "fsdp", dispatcher="allgather", **SPARE), "capacity", False),
+            (Setup("dp2 ep2", **TWO), "deepseek", True),
+            (Setup("dp2 ep2", "fsdp", chunks=3, **SPARE), "sinkhorn", False),
+            (Setup("dp2 ep2", **STAGED, **TWO), "plain", None),
+            (Setup("tp2 ep2", tensor_dim="tp", **TWO), "gpt_oss", None),
+            (
+                Setup("ep2 tp2", "fsdp", tensor_dim="tp", replicated_dim="tp", **SPARE),
+                "top1",
+                False,
+            ),
+        ],
+        2,
+    ),
     ids=str,
 )
 @on_ranks(4)

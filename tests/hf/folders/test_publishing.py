@@ -7,6 +7,7 @@ from moe_torch import add_lora, configure_routers, hf
 from tests.hf import disk
 from tests.hf.folders.samples import contents, logits, small, stock
 from tests.hf.models import assert_close, save_with_tokenizer
+from tests.layers.toys import paired
 
 
 def _shifted(model):
@@ -20,9 +21,13 @@ def _is_one_of(actual, options):
     return any(torch.allclose(actual, each, atol=1e-5) for each in options)
 
 
-@pytest.mark.parametrize("kind", disk.KINDS)
-@pytest.mark.parametrize(("before", "after"), [("40KB", "40KB"), ("1GB", "40KB"), ("40KB", "1GB")])
-def test_a_stopped_save_leaves_one_whole_model(before, after, kind, tmp_path):
+@pytest.mark.parametrize(
+    ("sizes", "kind"),
+    paired([("40KB", "40KB"), ("1GB", "40KB"), ("40KB", "1GB")], disk.KINDS),
+    ids=str,
+)
+def test_a_stopped_save_leaves_one_whole_model(sizes, kind, tmp_path):
+    before, after = sizes
     first = hf.replace_moe_layer(small(size=32, num_hidden_layers=1))
     second = _shifted(hf.replace_moe_layer(small(size=32, num_hidden_layers=1)))
     configure_routers(second, top_k=3)  # So the new weights are wrong under the old config.

@@ -92,8 +92,7 @@ def test_a_quantised_base_keeps_the_experts_that_are_left_alone(source, targets,
     assert is_listed == (source is not samples.gpt_oss)
 
 
-@pytest.mark.parametrize("offload", [False, True])
-@pytest.mark.parametrize("kind", ["add_lora", "peft"])
+@pytest.mark.parametrize(("kind", "offload"), paired(["add_lora", "peft"], [False, True]))
 @pytest.mark.parametrize(("format", "family"), paired(FORMATS, FAMILIES))
 def test_an_adapter_for_a_format_gives_the_trained_model(
     format, family, kind, offload, options, tmp_path

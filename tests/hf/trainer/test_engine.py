@@ -16,6 +16,7 @@ from tests.hf.test_streaming import served
 from tests.hf.trainer.test_trl import lora, trainer_for
 
 from trl.generation.vllm_generation import VLLMGeneration  # isort: skip
+from tests.layers.toys import paired
 
 
 class Engine:
@@ -93,8 +94,7 @@ def train_and_compare(folder, case, mode="server", **options):
         assert not torch.allclose(engine.logits[0], expected, atol=1e-3)
 
 
-@pytest.mark.parametrize("mode", ["server", "colocate"])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(("case", "mode"), paired(CASES, ["server", "colocate"]))
 def test_the_engine_gets_the_policy(case, mode, tmp_path):
     if "PEFT" in case:
         pytest.importorskip("peft", minversion="0.22")

@@ -18,6 +18,7 @@ from moe_torch import distributed as md
 from moe_torch.testing import check_layer
 from tests.distributed.ranks import mesh_of, on_ranks
 from tests.layers.router.stateful import Centered, ExpertThresholdRouter, layer_with
+from tests.layers.toys import only, paired
 
 KINDS = [Centered, ExpertThresholdRouter]
 CALLS = {
@@ -64,8 +65,7 @@ def test_update_gets_the_mean_over_the_forwards_that_had_tokens(way):
         assert layer.gate.seen == 6
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("way", CALLS)
+@pytest.mark.parametrize(("way", "kind"), paired(CALLS, KINDS))
 def test_a_recomputation_sees_the_buffers_of_its_first_run(way, kind):
     torch.compiler.reset()
     layer, plain = seeded(kind), seeded(kind)
@@ -252,7 +252,7 @@ def alone():
     return [dist.new_group([rank]) for rank in range(dist.get_world_size())][dist.get_rank()]
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", only(KINDS, ExpertThresholdRouter))
 # DDP's own buckets, and so the order of its sums, change after its first step.
 @pytest.mark.parametrize("wrap", [partial(md.ddp, find_unused_parameters=True), md.fsdp])
 @on_ranks(4)
