@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 WORKERS ?= 2
 BIN := $(VENV)/bin
-LOWEST := torch==2.11.0 triton==3.6.0 transformers==5.17.0 numpy==1.26.4 peft==0.20.0 pyarrow==24.0.0
+LOWEST := torch==2.11.0 triton==3.6.0 transformers==5.17.0 numpy==1.26.4 peft==0.20.0 trl==1.20.0 pyarrow==24.0.0
 TRITONS ?= 3.6.0 3.8.0 3.9.0
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal --timeout 600
 

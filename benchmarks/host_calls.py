@@ -22,7 +22,7 @@ from unittest import mock
 import torch
 import triton
 from torch.utils.checkpoint import checkpoint
-from triton.runtime.interpreter import GridExecutor
+from triton.runtime.interpreter import InterpretedFunction
 
 from benchmarks.kernel_report import StandInDriver
 from moe_core import checks
@@ -60,7 +60,7 @@ def microseconds(step, repeats=200):
 
 @contextlib.contextmanager
 def kernels_uncounted():
-    run = GridExecutor.__call__
+    run = InterpretedFunction.run
 
     def unseen(*args, **kwargs):
         profile = sys.getprofile()
@@ -70,7 +70,7 @@ def kernels_uncounted():
         finally:
             sys.setprofile(profile)
 
-    with mock.patch.object(GridExecutor, "__call__", unseen):
+    with mock.patch.object(InterpretedFunction, "run", unseen):
         yield
 
 

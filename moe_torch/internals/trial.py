@@ -14,11 +14,11 @@ import torch
 
 # The oldest and the newest release of each dependency that the tests have passed on.
 TESTED = {
-    "torch": ("2.11", "2.14"),
+    "torch": ("2.11", "2.16"),
     "transformers": ("5.17", "5.27"),
     "accelerate": ("1.16", "1.16"),
     "peft": ("0.20", "0.22"),
-    "trl": ("1.20", "1.20"),
+    "trl": ("1.20", "1.21"),
 }
 
 

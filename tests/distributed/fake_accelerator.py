@@ -22,6 +22,8 @@ def register():
     module = types.ModuleType(DEVICE)
     for name in ("Stream", "Event", "stream", "current_stream", "synchronize"):
         setattr(module, name, getattr(torch.cpu, name))
+    # FSDP names a stream by these numbers, which a CPU's stream lacks.
+    torch.cpu.Stream.stream_id = torch.cpu.Stream.device_index = torch.cpu.Stream.device_type = 0
     module.is_available = module.is_initialized = lambda: True
     module.get_amp_supported_dtype = lambda: [torch.bfloat16]
     module.device = lambda _: contextlib.nullcontext()

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
-MOST = {"training": 800, "checkpointed": 1700, "packed with LoRA": 1100, "decoding": 250}
-# Without the interpreter's own calls, but with the router's kernels and tuning, as on a GPU.
+# The interpreter's own calls, which change with each Triton, are left out.
+MOST = {"training": 500, "checkpointed": 1265, "packed with LoRA": 605, "decoding": 142}
+# With the router's kernels and tuning, as on a GPU.
 MOST_WITH_A_STUB = {"training": 600, "checkpointed": 1400, "packed with LoRA": 750, "decoding": 170}
 
 

@@ -33,6 +33,13 @@ def connect(trainer: Any) -> None:
             raise ValueError(
                 f"{_REFUSAL} the engine's routers lack {next(iter(found))}; turn one of the two off"
             )
+    if sender is not None and private_api.sends_only_adapters(sender):
+        if (cause := _unknown_to_trl(model)) is not None:
+            raise ValueError(
+                f"{_REFUSAL} TRL would send this server only PEFT's adapter, and not {cause}; "
+                "start the server without --enable-lora"
+            )
+        return
     # TRL itself knows how to expand the weights of bitsandbytes.
     if sender is None or not blocks or "hf_quantizer" in vars(base):
         if (cause := _unknown_to_trl(model)) is not None:

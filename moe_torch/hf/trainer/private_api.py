@@ -110,6 +110,15 @@ def sender_of(trainer: Any) -> Any:
     return sender
 
 
+def sends_only_adapters(sender: Any) -> bool:
+    """From 1.21, TRL sends nothing but PEFT's adapter to a server that can load one."""
+    if "save_lora_adapter" not in names_in(type(sender).sync_weights):
+        return False
+    if "lora_sync" not in vars(sender):
+        raise changed("trl", "attach with use_vllm", "lora_sync is gone")
+    return bool(sender.lora_sync)
+
+
 def set_weights(sender: Any, weights: Callable[[], Iterator[tuple[str, Any]]]) -> None:
     """Have each of a sender's updates take these names and tensors."""
     setattr(sender, _WEIGHTS, weights)

@@ -110,6 +110,9 @@ def _compile(launches: Iterable[Launch]) -> list["Future[None]"]:
     variants = {(e.kernel, str(e.options), *map(type, e.args)): e for e in launches}
     for launch in variants.values():
         device = launch.args[0].get_device()
+        # Threads that made a kernel's table of variants at once would each lose the others'.
+        with torch.cuda.device(device):
+            launch.kernel.device_caches[triton.runtime.driver.active.get_current_device()]
         empty = launch._replace(args=[_without_memory(argument) for argument in launch.args])
         futures.append(threads.submit(compile_one, empty, device))
     threads.shutdown(wait=False)

@@ -2,7 +2,6 @@
 
 import tempfile
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -25,6 +24,8 @@ class Engine:
     def __init__(self, folder):
         self.config = transformers.AutoConfig.from_pretrained(folder)
         self.weights, self.logits = {}, []
+        self.llm_engine = self.model_executor = self.driver_worker = self.model_runner = self
+        self.model = self
 
     def update_named_params(self, metadata, tensors):
         for described, (name, tensor) in zip(metadata, tensors, strict=True):
@@ -35,6 +36,13 @@ class Engine:
         for name, tensor in tensors:
             assert tensor.is_contiguous()
             self.weights[name] = tensor.clone()
+
+    def reload_weights(self, weights_iterator, is_checkpoint_format):
+        assert is_checkpoint_format
+        self.load_weights(weights_iterator)
+
+    def reset_encoder_cache(self):
+        """There is no encoder."""
 
     def reset_prefix_cache(self):
         with tempfile.TemporaryDirectory() as folder, torch.random.fork_rng():
@@ -56,10 +64,7 @@ def grpo(model, folder, config=None, mode="server"):
     engine = Engine(folder)
 
     def start(sender):
-        sender.vllm_client, inner = engine, engine
-        for name in ("model", "model_runner", "driver_worker", "model_executor", "llm_engine"):
-            inner = SimpleNamespace(**{name: inner}, reset_prefix_cache=engine.reset_prefix_cache)
-        sender.llm = inner
+        sender.vllm_client = sender.llm = engine
 
     options = {"use_vllm": True, "vllm_mode": mode, "beta": 0.0, "max_steps": 2}
     options |= {"vllm_importance_sampling_correction": False, "save_strategy": "no"}
@@ -113,6 +118,28 @@ def test_an_engine_with_packed_experts_gets_them_packed_or_the_run_is_refused(tm
     samples.compressed_tensors(folder)
     with pytest.raises(ValueError, match=r"beside the experts are quantised.*moe-torch merge"):
         hf.attach(grpo(hf.from_pretrained(folder), folder, lora(target_parameters=None))[0])
+
+
+def test_a_server_that_gets_only_the_adapter_must_hold_the_rest_of_the_policy(tmp_path):
+    pytest.importorskip("trl", minversion="1.21")
+    folder = prepared(small("deepseek_v3"), tmp_path)
+
+    def attach(model):
+        config = lora(target_modules=["o_proj"], target_parameters=None)
+        trainer, _ = grpo(model, folder, config)
+        trainer.vllm_generation.lora_sync = True  # As for a server with --enable-lora.
+        hf.attach(trainer)
+
+    attach(hf.from_pretrained(folder))
+    for model, cause in [
+        (hf.from_pretrained(folder, quantize="int4"), "packed"),
+        (set_expert_precision(hf.from_pretrained(folder), "int4"), "rounded"),
+        (hf.replace_moe_layer(hf.from_pretrained(folder), bias_rate=0.2), "biases"),
+    ]:
+        with pytest.raises(
+            ValueError, match=f"only PEFT's adapter.*{cause}.*without --enable-lora"
+        ):
+            attach(model)
 
 
 def test_an_engine_that_would_get_another_policy_is_refused(tmp_path):
