@@ -104,6 +104,9 @@ class _Methods:
     def _before_saving(self, models: list[Any], weights: list[Any], folder: str) -> None:
         save_checkpoint(Path(folder, _FOLDER), self._model, self._optimizer)
         del weights[self._place(models)]
+        # It stores its count of microbatches. Other ranks accumulate another number of them, and
+        # would take that count for the middle of a step.
+        self._accelerator.step %= self._accelerator.gradient_accumulation_steps
 
     def _before_loading(self, models: list[Any], folder: str) -> None:
         load_checkpoint(Path(folder, _FOLDER), self._model, self._optimizer)

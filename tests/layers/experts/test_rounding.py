@@ -51,7 +51,7 @@ def tokens(count=9, dtype=torch.float64):
 
 def step(model, forward=None, dtype=torch.float64, device="cpu"):
     x = tokens(dtype=dtype).to(device).requires_grad_()
-    y = (forward or model)(x)
+    y = (model if forward is None else forward)(x)
     with_aux_loss(y.double().square().sum(), model).backward()
     return {"y": y.detach(), "x": x.grad} | gradients(model)
 
