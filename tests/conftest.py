@@ -3,6 +3,7 @@
 import gc
 import importlib.util
 import os
+from collections import Counter
 from typing import NamedTuple
 
 import pytest
@@ -31,10 +32,22 @@ if importlib.util.find_spec("triton") is not None:
 ON_HARDWARE = [target for target in TARGETS if target != ("triton", "cpu")]
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = Counter()
+    # A GPU is rare, so there every case runs.
+    for item in items if "cuda" not in DEVICES else ():
+        if (sampled := item.get_closest_marker("sampled")) and not item.get_closest_marker("long"):
+            if seen[item.function] % sampled.args[0]:
+                item.add_marker(pytest.mark.long)
+            seen[item.function] += 1
+
+
 def pytest_collection_finish():
     # Every full collection would otherwise walk the millions of objects that the imports made.
     gc.collect()
     gc.freeze()
+    gc.set_threshold(50_000)  # Tracing makes many objects that live on.
 
 
 def pytest_unconfigure():

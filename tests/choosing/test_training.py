@@ -71,6 +71,7 @@ def test_outputs_and_gradients_match_the_reference(form, format, kind):
     assert layer.state_dict().keys() == dense.state_dict().keys()
 
 
+@pytest.mark.sampled(2)
 @each_kind
 @pytest.mark.parametrize(
     "way", ["checkpoint", "reentrant", "recompute", "compiled", "composed", "no tokens for them"]

@@ -9,7 +9,6 @@ import torch
 from moe_torch import RoutingRecord
 from moe_torch.cli import main
 from moe_torch.cli.train.corpus import Corpus
-from tests.layers.toys import only
 
 TINY = ["--layers=2", "--hidden=32", "--width=16", "--experts=4", "--batch=4", "--context=16"]
 
@@ -92,7 +91,8 @@ def test_an_interrupted_run_resumes_to_the_same_result(capsys, tmp_path, monkeyp
     assert resumed.partition("Sample")[2] == unbroken.partition("Sample")[2]
 
 
-@pytest.mark.parametrize("ranks", only([2, 4], 2))
+@pytest.mark.long
+@pytest.mark.parametrize("ranks", [2, 4])
 def test_trains_under_torchrun_and_resumes_on_one_process(ranks, capsys, tmp_path):
     launch = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

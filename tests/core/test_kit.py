@@ -137,6 +137,7 @@ def last_of_equals(logits, k):
     return weights, torch.where(indices < 0, -1, logits.shape[-1] - 1 - indices)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("fn", "invariant"),
     [

@@ -28,7 +28,6 @@ from tests.distributed.models import (
     weights,
 )
 from tests.distributed.ranks import everyones, on_ranks, run
-from tests.layers.toys import sampled
 
 
 def best_peak(loads, per_rank):
@@ -106,18 +105,16 @@ def train_and_balance(setup, kind, path):
     return renumbered(final, orders)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("setup", "kind"),
-    sampled(
-        [
-            (Setup("ep4"), "gpt_oss"),
-            (Setup("dp2 ep2"), "deepseek"),
-            (Setup("dp2 ep2", "fsdp"), "deepseek"),
-            (Setup("ep2 tp2", "fsdp", tensor_dim="tp"), "capacity"),
-            (Setup("ep2 tp2", expert_dims=("ep", "tp"), replicated_dim="tp"), "gpt_oss"),
-        ],
-        2,
-    ),
+    [
+        (Setup("ep4"), "gpt_oss"),
+        (Setup("dp2 ep2"), "deepseek"),
+        (Setup("dp2 ep2", "fsdp"), "deepseek"),
+        (Setup("ep2 tp2", "fsdp", tensor_dim="tp"), "capacity"),
+        (Setup("ep2 tp2", expert_dims=("ep", "tp"), replicated_dim="tp"), "gpt_oss"),
+    ],
     ids=str,
 )
 def test_training_goes_on_as_without_the_move_and_loads_on_one_process(setup, kind, tmp_path):

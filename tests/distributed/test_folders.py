@@ -18,7 +18,6 @@ from tests.distributed.ranks import mesh_of, run
 from tests.hf.folders import samples
 from tests.hf.folders.samples import contents, edit, logits, small, stock, stored
 from tests.hf.models import assert_close, batch, tiny, transformers
-from tests.layers.toys import sampled
 
 DENSE = {
     "mixtral": {"num_local_experts": 8, "tie_word_embeddings": True},  # A file for each matrix.
@@ -58,19 +57,17 @@ def _train_and_save(folder, out, setup):
     assert_close(stock(out).state_dict(), expected.state_dict())
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("family", "setup"),
-    sampled(
-        [
-            ("mixtral", Setup("dp2 ep2", "fsdp")),
-            ("mixtral", Setup("ep2 tp2", "ddp", **TENSOR)),
-            ("granitemoe", Setup("ep4", "ddp")),
-            ("granitemoe", Setup("dp2 tp2", "fsdp", (), **TENSOR)),
-            ("gpt_oss", Setup("ep2 tp2", "fsdp", **TENSOR)),
-            ("deepseek_v3", Setup("ep4", "fsdp")),
-        ],
-        2,
-    ),
+    [
+        ("mixtral", Setup("dp2 ep2", "fsdp")),
+        ("mixtral", Setup("ep2 tp2", "ddp", **TENSOR)),
+        ("granitemoe", Setup("ep4", "ddp")),
+        ("granitemoe", Setup("dp2 tp2", "fsdp", (), **TENSOR)),
+        ("gpt_oss", Setup("ep2 tp2", "fsdp", **TENSOR)),
+        ("deepseek_v3", Setup("ep4", "fsdp")),
+    ],
     ids=str,
 )
 def test_a_folder_loads_trains_and_saves_as_in_stock(family, setup, tmp_path):
@@ -92,6 +89,7 @@ def _load_packed_and_save(folder, out, setup, options):
     return found.tolist()
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.filterwarnings("ignore:FSDP of torch")
 @pytest.mark.parametrize(
     ("publish", "options", "setup"),

@@ -63,6 +63,7 @@ def alone(model, steps):
     return trained(twin)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("setup", "format", "lora"),
     [

@@ -71,6 +71,7 @@ def check(run):
     assert_steps(ranks.run(run.ranks, two_steps, run=run), expected)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "run",
     [

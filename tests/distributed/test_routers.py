@@ -101,6 +101,7 @@ def train_in_layout(setup, kind):
     return setup.batch, *train(setup.apply(Model(kind)), [setup.batch], True)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("kind", "setup"), paired(ROUTERS, SETUPS), ids=str)
 def test_checkpointing_replay_and_the_load_balancer_together_equal_one_process(kind, setup):
     expected, counts, _ = train(Model(kind), range(setup.batches), False)
@@ -195,6 +196,7 @@ UNEVEN = Setup("dp3 ep2", "fsdp")
 CUT = [*SETUPS, UNEVEN, Setup("dp2 ep2 tp2", "fsdp", tensor_dim="tp")]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("setup", "kind"), paired(CUT, KINDS), ids=str)
 def test_muon_equals_one_process_through_the_load_balancer_and_a_checkpoint(setup, kind, tmp_path):
     model, batches = models.Model(kind), range(setup.batches)

@@ -282,6 +282,7 @@ def _by_transformers(folder, sizes):
         assert_same(gradients(model), gradients(alone), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "sizes",
     [
@@ -302,6 +303,7 @@ def _feed_an_engine(folder, case):
     train_and_compare(folder, case, mesh=mesh_of(ep=2), offload=False)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("case", only(CASES, "add_lora over int4", "everything"))
 def test_the_engine_gets_whole_weights(case, run, tmp_path):
     run(2, _feed_an_engine, folder=prepared(small("deepseek_v3"), tmp_path), case=case)

@@ -65,6 +65,7 @@ def test_outputs_and_input_gradients_equal_a_per_token_reference(dispatcher):
     assert_close(*(torch.autograd.grad(t.sin().sum(), x) for t in (y, expected)), **EXACT)
 
 
+@pytest.mark.sampled(2)
 @WRAPPERS
 @on_ranks(4)
 def test_accumulation_reduces_once_and_chunks_add_no_reduction(wrapper):

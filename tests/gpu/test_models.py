@@ -77,6 +77,7 @@ def test_a_static_cache_generates_what_a_dynamic_one_does(kind, tmp_path):
     assert any("_compiled_call" in vars(module) for module in model.modules())
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("is_fused", [True, False])
 @pytest.mark.parametrize("cause", [None, "offloaded", "torch backend"])
 def test_the_compiler_is_told_which_operators_need_the_host(cause, is_fused, tmp_path):

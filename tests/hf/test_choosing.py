@@ -143,6 +143,7 @@ PUBLISHED = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("offload", [False, True])
 @pytest.mark.parametrize("scheme", PUBLISHED)
 def test_a_quantised_folder_is_pruned_with_its_bytes(scheme, offload, tmp_path):
@@ -277,6 +278,7 @@ def test_chosen_experts_that_train_for_a_format_ship_in_it(kind, tmp_path):
     assert_close(dict(hf.named_weights(model)), stored(tmp_path / "dense"))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("way", [{}, {"quantize": "int4", "offload": True}])
 def test_a_trainer_saves_and_resumes_chosen_experts(way, kind, tmp_path):

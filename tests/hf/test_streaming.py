@@ -93,6 +93,7 @@ def _stream_on_a_mesh(folder, kind):
     assert_close(served(hf.named_weights(model), model, own), logits(model))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("kind", ["add_lora", "peft"])
 def test_every_rank_gets_whole_weights(kind, tmp_path):
     if kind == "peft":

@@ -99,7 +99,8 @@ def test_generate_gives_stocks_text(publish, tmp_path):
     assert torch.equal(mapped, expected)
 
 
-@pytest.mark.parametrize("offload", only([False, True], True))
+@pytest.mark.long
+@pytest.mark.parametrize("offload", [False, True])
 def test_a_whole_model_compiles(offload, tmp_path):
     samples.compressed_tensors(tmp_path)
     torch.compiler.reset()
@@ -116,6 +117,7 @@ ADAPTERS = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("offload", only([False, True], True))
 @pytest.mark.parametrize("kind", ["none", "add_lora", pytest.param("peft", marks=new_peft)])
 def test_trainer_follows_the_twin_and_resumes(kind, offload, tmp_path):
@@ -134,6 +136,7 @@ def test_trainer_follows_the_twin_and_resumes(kind, offload, tmp_path):
     torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
 
 
+@pytest.mark.sampled(3)
 @new_peft
 @pytest.mark.parametrize("kind", ["SFT", "DPO", "GRPO"])
 def test_trls_trainers_follow_stock(kind, tmp_path):

@@ -95,6 +95,7 @@ def trains_and_resumes(wrapper, folder):
     assert late[0]["loss"] < early[0]["loss"]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 @pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=long)])
 def test_it_equals_one_process_and_resumes(ranks, wrapper, tmp_path):

@@ -19,7 +19,7 @@ from tests.renaming import renamed, untried
 
 MODULES = (distributed, engine, modules, operators, stack)
 TRIALS = {n: t for module in MODULES for n, t in vars(module).items() if isinstance(t, Trial)}
-REFUSAL = r"torch .* has changed .* for {}.* It works with torch 2\.11 to 2\.14"
+REFUSAL = r"torch .* has changed .* for {}.* It works with torch 2\.11 to 2\.16"
 
 
 @pytest.mark.parametrize("name", TRIALS)

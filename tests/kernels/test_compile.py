@@ -38,7 +38,8 @@ def assert_fit(variants, arch):
         assert variant.shared_kib <= ARCHITECTURES[arch].shared_kib, variant
 
 
-@pytest.mark.parametrize("arch", only(ARCHITECTURES, "sm_90"))
+@pytest.mark.long
+@pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_the_benchmark_shapes_use_tensor_cores_and_pipelines_without_spilling(call, arch):
     names = list(SHAPES) if arch == "sm_90" else ["qwen3-32k"]
     variants = call(compiler.benchmark_shapes, arch, names, [0])

@@ -72,6 +72,7 @@ def test_a_nan_reaches_its_own_token_and_no_other(activation):
         assert got[name].isnan().any(1).nonzero().tolist() == [[3]]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("recompute", "tokens"), paired([False, True], [20, 150]))
 def test_backward_redraws_the_dropout_mask_of_forward(recompute, tokens):
     width, rate = 72, 0.25

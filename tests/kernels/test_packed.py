@@ -85,6 +85,7 @@ def test_so_are_very_small_and_very_large_weights(format):
         assert torch.equal(got[0], scaled.unpack(0, torch.bfloat16, Scratch(torch.device("cpu"))))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("format", "way"), toys.paired(FORMATS, toys.only(WAYS, *MAIN_WAYS)), ids=str
 )
@@ -107,6 +108,7 @@ def test_a_step_equals_the_reference(format, way, gate):
     }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("arch", [80, 120, "gfx942"])
 @pytest.mark.parametrize("candidate", [0, 4])
 def test_the_other_machines_tiles(arch, candidate):

@@ -11,7 +11,8 @@ from tests.gpu.test_layer import ROUTERS, assert_near, assert_same, build, token
 from tests.kernels.cases import DEVICE
 
 
-@pytest.mark.parametrize("router", [pytest.param("dropless", marks=pytest.mark.long), "capacity"])
+@pytest.mark.long
+@pytest.mark.parametrize("router", ["dropless", "capacity"])
 def test_one_graph_holds_routing_experts_losses_and_counters(router):
     torch.compiler.reset()
     where = {"device": DEVICE, "dtype": torch.float32}

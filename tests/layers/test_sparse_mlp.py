@@ -83,6 +83,7 @@ def test_padding_changes_no_output_and_no_drop():
     assert not y[~mask].any()
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("kind", ["layer", "shared", "block", "compiled"])
 def test_nan_in_padding_acts_as_zero(dtype, kind):
@@ -179,6 +180,7 @@ def test_saved_bytes_on_the_granite_shape(dtype, recompute, bound):
     assert least <= saved <= bound * least
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("policy", ["top_k", "expert_choice"])
 def test_dropping_saves_memory_for_the_filled_slots_only(policy):
     gate = Router(64, 8, 4, policy=policy, capacity_factor_train=0.25, balance_coef=0, z_coef=0)
@@ -189,6 +191,7 @@ def test_dropping_saves_memory_for_the_filled_slots_only(policy):
         assert saved <= 1.15 * 4 * (128 * 64 + 2 * 128 * 256)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("dynamic", "batches"),
     [(False, [[1, 1, 1, 1], [1, -1, -1, -1]]), (True, [[1] * 5, [1, -1, 2] * 3, [-1] * 100])],

@@ -75,14 +75,6 @@ def paired(first, second):
     return pairs
 
 
-def sampled(rows, step):
-    """Every ``step``-th row of arguments runs by default, and the rest are long."""
-    return [
-        pytest.param(*row, marks=pytest.mark.long if number % step else ())
-        for number, row in enumerate(rows)
-    ]
-
-
 def only(cases, *default):
     """These run by default, and the rest are long."""
     return [c if c in default else pytest.param(c, marks=pytest.mark.long) for c in cases]

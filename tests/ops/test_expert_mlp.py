@@ -282,6 +282,7 @@ def test_bad_input_is_named(change, error, message):
         expert_mlp(**arguments | change)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("adapted", "recompute"), paired([False, True], [None, "full"]))
 def test_the_halves_of_a_split_backward_equal_the_whole_and_repeat_no_product(
     target, adapted, recompute

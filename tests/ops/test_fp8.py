@@ -91,6 +91,7 @@ def test_rows_survive_as_bytes(count):
     torch.library.opcheck(fp8.from_bytes, (data, torch.half), test_utils="test_faketensor")
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("dtype", "shape", "options"),
     [

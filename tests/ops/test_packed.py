@@ -97,6 +97,7 @@ def test_any_scheme_equals_the_reference(
     assert_near(got, results(expected, stacks, leaves, indices, spec, torch.float64), dtype)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("format", FORMATS)
 def test_the_widest_tiles_equal_the_reference(format, target):
     stacks = stacks_of(format, 576, 160, 2)

@@ -21,6 +21,7 @@ def test_recomputation_counts_tokens_once(mode):
     assert layer.gate.e_score_correction_bias.tolist() == pytest.approx([-0.001, 0.001])
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("mode", MAIN_MODES)
 @pytest.mark.parametrize("frozen", [False, True])
 def test_two_backward_passes_count_a_forward_once(mode, frozen):
@@ -47,6 +48,7 @@ def test_a_split_backward_counts_in_its_first_part(mode, first):
             assert routing_stats(layer)[""].counts.tolist() == [3, 1]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("mode", [mode for mode in MODES if not mode.endswith("in-compiled")])
 def test_a_bias_update_leaves_forwards_in_flight_their_experts(mode):
     layer = toy(bias_rate=1.0, balance_coef=0)

@@ -49,6 +49,7 @@ RIGHT = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", only(RIGHT, "stack", "relu", "hash"))
 def test_a_right_layer_passes_and_the_generators_are_left_alone(name):
     before = torch.get_rng_state()

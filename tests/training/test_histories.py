@@ -26,6 +26,7 @@ def make_layer(scope, recompute):
     return SparseMLP.from_parts(gate, MLPExperts(E, H, WIDTH, recompute=recompute, init_std=0.5))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("scope", "recompute"), paired(["microbatch", "global"], [None, "full", "adaptive"])
 )

@@ -31,7 +31,6 @@ from tests.distributed.models import (
     whole,
 )
 from tests.distributed.ranks import Pool, everyones, on_ranks, run
-from tests.layers.toys import sampled
 
 STORED = Path(__file__).parents[1] / "stored"
 TP = {"tensor_dim": "tp"}
@@ -79,19 +78,17 @@ def saved(tmp_path_factory):
     return folder
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     ("setup", "kind"),
-    sampled(
-        [
-            (None, "deepseek"),
-            (None, "capacity"),
-            (Setup("ep2", "fsdp"), "capacity"),
-            (Setup("tp2", expert_dims=(), **TP), "deepseek"),
-            (Setup("ep8"), "capacity"),
-            (Setup("ep4 tp2", **TP, replicated_dim="tp"), "deepseek"),
-        ],
-        3,
-    ),
+    [
+        (None, "deepseek"),
+        (None, "capacity"),
+        (Setup("ep2", "fsdp"), "capacity"),
+        (Setup("tp2", expert_dims=(), **TP), "deepseek"),
+        (Setup("ep8"), "capacity"),
+        (Setup("ep4 tp2", **TP, replicated_dim="tp"), "deepseek"),
+    ],
     ids=str,
 )
 def test_a_run_saved_at_four_ranks_goes_on_in_any_layout(saved, setup, kind):

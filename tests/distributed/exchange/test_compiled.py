@@ -130,6 +130,7 @@ def test_a_checkpointed_block_is_compiled_without_fullgraph_too():
     check_compiled(Setup("ep2"), "checkpoint-inside", "plain", "aot_eager", fullgraph=False)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "setup",
     [
@@ -160,6 +161,7 @@ FIXED = [
 ]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("kind", ["plain", "capacity"])
 @pytest.mark.parametrize("setup", FIXED, ids=str)
 @on_ranks(4)

@@ -27,7 +27,7 @@ from tests.distributed.models import (
     train_step,
 )
 from tests.distributed.ranks import everyones, mesh_of, on_ranks
-from tests.layers.toys import only, sampled
+from tests.layers.toys import only
 
 SPARE = {"spare_experts": 1, "flops_per_byte": 0}
 TWO = SPARE | {"spare_experts": 2}
@@ -51,25 +51,23 @@ def watching(model, borrows=True):
     assert any(everyones(any(borrowed))) == borrows
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("setup", "kind", "reentrant"),
-    sampled(
-        [
-            (Setup("ep4", **SPARE), "one_expert", None),
-            (Setup("ep4", chunks=2, **TWO), "gpt_oss", False),
-            (Setup("ep4", "fsdp", dispatcher="allgather", **SPARE), "capacity", False),
-            (Setup("dp2 ep2", **TWO), "deepseek", True),
-            (Setup("dp2 ep2", "fsdp", chunks=3, **SPARE), "sinkhorn", False),
-            (Setup("dp2 ep2", **STAGED, **TWO), "plain", None),
-            (Setup("tp2 ep2", tensor_dim="tp", **TWO), "gpt_oss", None),
-            (
-                Setup("ep2 tp2", "fsdp", tensor_dim="tp", replicated_dim="tp", **SPARE),
-                "top1",
-                False,
-            ),
-        ],
-        2,
-    ),
+    [
+        (Setup("ep4", **SPARE), "one_expert", None),
+        (Setup("ep4", chunks=2, **TWO), "gpt_oss", False),
+        (Setup("ep4", "fsdp", dispatcher="allgather", **SPARE), "capacity", False),
+        (Setup("dp2 ep2", **TWO), "deepseek", True),
+        (Setup("dp2 ep2", "fsdp", chunks=3, **SPARE), "sinkhorn", False),
+        (Setup("dp2 ep2", **STAGED, **TWO), "plain", None),
+        (Setup("tp2 ep2", tensor_dim="tp", **TWO), "gpt_oss", None),
+        (
+            Setup("ep2 tp2", "fsdp", tensor_dim="tp", replicated_dim="tp", **SPARE),
+            "top1",
+            False,
+        ),
+    ],
     ids=str,
 )
 @on_ranks(4)
@@ -81,6 +79,7 @@ def test_training_equals_one_process(setup, kind, reentrant):
         check_contract(setup, kind, one_process(kind, setup.batches), wrapped)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("setup", "format", "lora"),
     [
@@ -99,6 +98,7 @@ def test_packed_and_adapted_experts_are_borrowed(setup, format, lora):
     assert_close(packed.trained(model), expected, **EXACT)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "setup",
     [

@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 
 from tests.distributed.models import Model, Setup, check_contract, one_process
 from tests.distributed.ranks import run
-from tests.layers.toys import sampled
 
 TWO = {"expert_dims": ("node", "local"), "dispatcher": "hierarchical"}
 TP = {"tensor_dim": "tp"}
@@ -49,7 +48,8 @@ RUNS = [
 ]
 
 
-@pytest.mark.parametrize(("setup", "kind"), sampled(RUNS, 3), ids=str)
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize(("setup", "kind"), RUNS, ids=str)
 def test_three_clipped_adamw_steps_equal_one_process(setup, kind):
     run(
         setup.ranks,
@@ -60,6 +60,7 @@ def test_three_clipped_adamw_steps_equal_one_process(setup, kind):
     )
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "setup",
     [

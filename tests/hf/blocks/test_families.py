@@ -241,6 +241,7 @@ def test_a_meta_model_in_bf16_converts_and_then_loads(family):
     assert torch.equal(run(model).logits, run(replace_moe_layer(stock)).logits)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("family", KINDS)
 def test_copies_capacities_and_compilation_keep_the_logits(family):
     expected, model = run(build(family)).logits, replace_moe_layer(build(family))

@@ -88,6 +88,7 @@ def test_packing_while_loading_equals_packing_afterwards(family, format, tmp_pat
     )
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("family", sorted(discovery.FOUND.keys() - REFUSED))
 def test_every_family_is_packed_while_it_loads(family, tmp_path):
     discovery.build(family).save_pretrained(tmp_path)

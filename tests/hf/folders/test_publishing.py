@@ -21,6 +21,7 @@ def _is_one_of(actual, options):
     return any(torch.allclose(actual, each, atol=1e-5) for each in options)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("sizes", "kind"),
     paired([("40KB", "40KB"), ("1GB", "40KB"), ("40KB", "1GB")], disk.KINDS),
@@ -50,6 +51,7 @@ def test_a_stopped_save_leaves_one_whole_model(sizes, kind, tmp_path):
     assert_close(logits(stock(tmp_path)), both[1])
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("kind", disk.KINDS)
 def test_a_stopped_save_leaves_one_whole_adapter(kind, tmp_path):
     def base():

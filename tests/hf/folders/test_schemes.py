@@ -113,6 +113,7 @@ def _assert_same_bytes(first, second):
     assert [key for key in first if first[key] != second[key]] == []
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", SCHEMES)
 def test_a_scheme_is_read_and_kept(name, tmp_path):
     twin, model = publish(source := tmp_path / "in", name), hf.from_pretrained(tmp_path / "in")

@@ -67,6 +67,7 @@ def test_stock_transformers_computes_what_peft_did(kind, family, tmp_path):
     assert stored(tmp_path / "out").keys() == stored(tmp_path / "base").keys()
 
 
+@pytest.mark.sampled(3)
 @families
 def test_every_family(family, tmp_path):
     model = build(family)

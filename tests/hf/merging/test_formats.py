@@ -70,6 +70,7 @@ def test_expanding(source, options, tmp_path):
     assert_close(model.state_dict(), twin.state_dict())
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "targets", [{"target_modules": ["o_proj"]}, {"target_modules": [], "target_parameters": BOTH}]
 )
@@ -92,6 +93,7 @@ def test_a_quantised_base_keeps_the_experts_that_are_left_alone(source, targets,
     assert is_listed == (source is not samples.gpt_oss)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("kind", "offload"), paired(["add_lora", "peft"], [False, True]))
 @pytest.mark.parametrize(("format", "family"), paired(FORMATS, FAMILIES))
 def test_an_adapter_for_a_format_gives_the_trained_model(
@@ -159,6 +161,7 @@ def test_offloaded_experts_train_for_a_format_as_resident_ones_do(fused, tmp_pat
     assert_equal(*found)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("kind", disk.KINDS)
 def test_a_merge_that_stops_leaves_no_model_and_can_run_again(kind, options, tmp_path):
     (model := small("granitemoe", 32, num_hidden_layers=1)).save_pretrained(tmp_path / "base")

@@ -158,6 +158,7 @@ def test_checkpointing_keeps_the_gradients(convert, reentrant):
     assert_close(step(ours.train()), step(theirs.train()))
 
 
+@pytest.mark.sampled(2)
 @converted
 def test_it_compiles_to_one_graph(convert):
     ours, theirs = pair(convert)

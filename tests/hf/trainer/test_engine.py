@@ -99,6 +99,7 @@ def train_and_compare(folder, case, mode="server", **options):
         assert not torch.allclose(engine.logits[0], expected, atol=1e-3)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("case", "mode"), paired(CASES, ["server", "colocate"]))
 def test_the_engine_gets_the_policy(case, mode, tmp_path):
     if "PEFT" in case:

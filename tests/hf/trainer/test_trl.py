@@ -11,7 +11,7 @@ from moe_torch.hf import attach, from_pretrained, load_lora, replace_moe_layer
 from tests.hf.folders.samples import small
 from tests.hf.models import assert_close, batch, save_with_tokenizer, tiny, transformers
 from tests.layers.router.stateful import Centered
-from tests.layers.toys import only, paired, sampled
+from tests.layers.toys import only, paired
 
 trl, peft, datasets = map(pytest.importorskip, ("trl", "peft", "datasets"))
 pytestmark = pytest.mark.filterwarnings("error:row")
@@ -82,6 +82,7 @@ def weights(trainer):
     return {name: p for name, p in trainer.model.named_parameters() if p.requires_grad}
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("kind", "form"), paired(KINDS, ["stock", "converted", "PeftModel"]))
 def test_losses_equal_stock_pefts_and_the_export_and_a_resumed_run_agree(
     kind, form, folder, tmp_path
@@ -127,9 +128,8 @@ def test_our_balance_loss_takes_the_place_of_trls(kind, folder, tmp_path):
     assert run(1.0)[0] > plain[0] + 0.5  # With none of ours, TRL's stays.
 
 
-@pytest.mark.parametrize(
-    ("kind", "key", "idle"), sampled([("DPO", "loss", 0.6931), ("GRPO", "kl", 0.0)], 2)
-)
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize(("kind", "key", "idle"), [("DPO", "loss", 0.6931), ("GRPO", "kl", 0.0)])
 def test_the_reference_model_has_the_policys_packed_experts(kind, key, idle, tmp_path):
     save_with_tokenizer(small(), folder := tmp_path / "model")
     tokenizer = transformers.AutoTokenizer.from_pretrained(

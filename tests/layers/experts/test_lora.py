@@ -185,6 +185,7 @@ def test_create_graph_changes_no_gradient(target):
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("frozen", ["x", "in_a in_b", "in_a out_b", "x in_a in_b out_a", ""])
 @pytest.mark.parametrize(("tokens", "rank"), [(150, 20), (9, 1)])

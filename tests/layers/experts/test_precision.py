@@ -34,6 +34,7 @@ def defined(layer):
     return lambda x: fp8_reference.expert_mlp(x, layer.gate(x)[1], *stacks)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize("mode", ["eager", "checkpoint", "reentrant", "checkpoint-in-compiled"])
 def test_a_step_follows_the_definition(mode, fused):

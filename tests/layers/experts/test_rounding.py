@@ -96,6 +96,7 @@ def test_a_step_follows_the_definition(format, kind, fused, target):
     assert not torch.allclose(got["y"].cpu(), plain["y"], rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize("mode", only(MODES, "checkpoint", "reentrant", "checkpoint-in-compiled"))
 def test_under_checkpointing_and_compilation(mode, fused):

@@ -155,6 +155,7 @@ def test_counts_omit_empty_slots_and_come_before_dropping():
     assert not gate.weight.grad.any(), "DDP would wait for this gradient"
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("mode", ["checkpoint", "reentrant", "compiled-in-reentrant"])
 @pytest.mark.parametrize("rule", ["sign", "quantile"])
 def test_choose_reads_its_forwards_bias_in_a_recomputation(rule, mode):

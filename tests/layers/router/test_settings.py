@@ -56,6 +56,7 @@ def test_a_changed_router_equals_one_that_was_built_so(change, assign):
         assert_close(results[0], results[2])
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("kind", "scope"), paired([Router, TopPRouter], ["microbatch", "global"]))
 def test_a_compiled_layer_follows_new_coefficients_without_recompiling(kind, scope):
     layer, twin = (build(kind, balance_scope=scope) for _ in range(2))
@@ -70,6 +71,7 @@ def test_a_compiled_layer_follows_new_coefficients_without_recompiling(kind, sco
     assert_close(step(layer, call), step(twin))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("mode", MAIN_MODES)
 @pytest.mark.parametrize("kind", [Router, TopPRouter])
 def test_a_forward_in_flight_keeps_its_coefficients(kind, mode):
@@ -83,6 +85,7 @@ def test_a_forward_in_flight_keeps_its_coefficients(kind, mode):
     assert_close(found, expected)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "mode",
     [

@@ -47,6 +47,7 @@ def learn(layer, call, x, mask=None, scale=1.0):
     (with_aux_loss(call(x, mask).square().sum(), layer) * scale).backward()
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("way", [*CALLS, pytest.param("inductor", marks=pytest.mark.long)])
 def test_update_gets_the_mean_over_the_forwards_that_had_tokens(way):
     torch.compiler.reset()
@@ -65,6 +66,7 @@ def test_update_gets_the_mean_over_the_forwards_that_had_tokens(way):
         assert layer.gate.seen == 6
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("way", "kind"), paired(CALLS, KINDS))
 def test_a_recomputation_sees_the_buffers_of_its_first_run(way, kind):
     torch.compiler.reset()
@@ -222,6 +224,7 @@ def test_pruning_moves_the_state_after_an_update():
     )
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_passes_the_kit(kind):
     check_layer(partial(layer_with, kind), require=["causal", "batch_independent"], max_examples=8)
@@ -252,6 +255,7 @@ def alone():
     return [dist.new_group([rank]) for rank in range(dist.get_world_size())][dist.get_rank()]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("kind", only(KINDS, ExpertThresholdRouter))
 # DDP's own buckets, and so the order of its sums, change after its first step.
 @pytest.mark.parametrize("wrap", [partial(md.ddp, find_unused_parameters=True), md.fsdp])
