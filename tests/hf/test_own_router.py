@@ -121,6 +121,8 @@ WAYS = {
 def test_a_trainer_moves_saves_and_resumes_the_state(way, tmp_path):
     from tests.hf.trainer.test_attach import trainer_for
 
+    if way == "peft":
+        pytest.importorskip("peft", minversion="0.22")  # Older ones cannot wrap packed experts.
     small().save_pretrained(base := tmp_path / "base")
     options, adapt = WAYS[way]
 

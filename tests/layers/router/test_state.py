@@ -69,6 +69,8 @@ def test_update_gets_the_mean_over_the_forwards_that_had_tokens(way):
 @pytest.mark.sampled(3)
 @pytest.mark.parametrize(("way", "kind"), paired(CALLS, KINDS))
 def test_a_recomputation_sees_the_buffers_of_its_first_run(way, kind):
+    if "compiled" in way and kind is ExpertThresholdRouter and torch.__version__ < "2.13":
+        pytest.skip("this torch cannot trace nanquantile")
     torch.compiler.reset()
     layer, plain = seeded(kind), seeded(kind)
     for each in (layer, plain):
